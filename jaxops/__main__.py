@@ -30,9 +30,10 @@ def main() -> int:
     verdicts = set()
     for device in _devices():
         print(f"\n{device}: values and gradients against plain JAX", flush=True)
-        rows = list(self_check.check(device))
-        print(table([("", *row) for row in rows]))
-        verdicts |= {verdict for _, verdict, _ in rows}
+        width = max(map(len, self_check.CHECKS))
+        for name, verdict, detail in self_check.check(device):
+            print(f"  {name:<{width}}  {verdict:<6}  {detail}", flush=True)
+            verdicts.add(verdict)
     passed = "ok" in verdicts and "FAILED" not in verdicts
     print("\nThe self-check passed." if passed else "\nThe self-check FAILED.")
     return 0 if passed else 1

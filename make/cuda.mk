@@ -18,4 +18,4 @@ test-cuda: build $(VENV)/.test $(VENV)/.cuda
 
 # Needs a GPU, and no network: it uses the packages that $(PYTHON) has. ARGS=--help lists its options.
 gpu-check:
-	$(PYTHON) tests/gpu_check.py $(ARGS)
+	$(PYTHON) -m tests.gpu_check $(ARGS)

@@ -49,6 +49,7 @@ def main() -> None:
     types = ["float32", "bfloat16", "float16"]
     parser.add_argument("--types", nargs="+", choices=types, default=types[:2])
     parser.add_argument("--rounds", type=int, choices=range(1, 101), metavar="N", default=7)
+    parser.add_argument("--first", action="store_true", help="only each suite's first case")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes, on any device")
     options = parser.parse_args()
     # PyTorch shares the GPU.
@@ -64,7 +65,8 @@ def main() -> None:
     failed = []
     for suite, dtype in itertools.product(options.suites, options.types):
         try:
-            for case in SUITES[suite](dtype, options.smoke):
+            cases = SUITES[suite](dtype, options.smoke)
+            for case in itertools.islice(cases, 1 if options.first else None):
                 met += _report(case, dtype, 1 if options.smoke else options.rounds)
         except Exception:  # time on a GPU is scarce, so the other suites still run
             traceback.print_exc()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,8 +60,8 @@ def _xla_conv(x: jax.Array, kernel: jax.Array, bias: jax.Array, stride: int = 1)
 def dense(dtype: Any, small: bool) -> Iterator[Comparison]:
     """ResNet-50's layers, forward and backward."""
     for size, channels, outputs, taps, stride in [
-        (224, 3, 64, 7, 2),
         (56, 64, 64, 3, 1),
+        (224, 3, 64, 7, 2),
         (56, 64, 256, 1, 1),
         (56, 128, 128, 3, 2),
         (14, 256, 256, 3, 1),
@@ -89,7 +90,8 @@ def dense(dtype: Any, small: bool) -> Iterator[Comparison]:
 def _torch_loop(sizes: np.ndarray, channels: int, dtype: Any) -> Timed:
     import torch
 
-    options: dict[str, Any] = {"device": "cuda", "dtype": getattr(torch, jnp.dtype(dtype).name)}
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    options: dict[str, Any] = {"device": device, "dtype": getattr(torch, jnp.dtype(dtype).name)}
 
     def draw(*shape: int) -> Any:
         return torch.randn(shape, **options).contiguous(memory_format=torch.channels_last)
@@ -103,7 +105,7 @@ def _torch_loop(sizes: np.ndarray, channels: int, dtype: Any) -> Timed:
         ys = [torch.nn.functional.conv2d(x, kernel, bias, padding=1).relu() for x in images]
         return torch.autograd.grad(ys, [*images, kernel, bias], dys)
 
-    return Timed(step, lambda _: torch.cuda.synchronize())
+    return Timed(step, lambda _: getattr(torch, device).synchronize())
 
 
 def _var_conv(
@@ -150,12 +152,13 @@ def ragged(dtype: Any, small: bool) -> Iterator[Comparison]:
         mask = rows[:, :, None, None] & columns[:, None, :, None]
         batch = _normal(dtype, len(sizes), side, side, channels) * mask
         inputs = batch, _normal(dtype, *kernel), _normal(dtype, channels)
-        yield Comparison(name, ours, "padded XLA", _training_step(_padded_conv, inputs, mask), 3)
+        yield Comparison(name, ours, "padded XLA", _training_step(_padded_conv, inputs, mask), 4)
 
 
 def loop(dtype: Any, small: bool) -> Iterator[Comparison]:
     """The same layers against PyTorch, which is slow to start: it plans for each image's size."""
-    if small:
+    if not importlib.util.find_spec("torch"):
+        print("PyTorch is not installed, so its loop is left out.")
         return
     for name, sizes, _, channels in _ragged_layers(small):
         ours = _ragged_step(dtype, sizes, (3, 3, channels, channels))
@@ -198,16 +201,10 @@ def _of_images(layer: Any, data: jax.Array, *sizes: jax.Array, implementation: s
     return y.data if isinstance(y, jaxops.LoDTensor) else y
 
 
-def layers(dtype: Any, small: bool) -> Iterator[Comparison]:
-    """The other ragged kernels, forward and backward, against plain JAX on the same rows."""
+def _against_twins(table: dict[str, Any], dtype: Any, small: bool) -> Iterator[Comparison]:
+    """Forward and backward, against plain JAX on the same rows."""
     sizes = _draw_sizes(256, 64, small)
     data = _normal(dtype, int(sizes.prod(1).sum()), 64)
-    table: dict[str, Any] = {
-        "max_pool": lambda x, **how: jaxops.max_pool(x, 3, 2, "SAME", **how),
-        "group_norm": lambda x, **how: jaxops.group_norm(x, None, None, groups=8, **how),
-        "global_mean": jaxops.ragged.global_mean,
-        "linear resize": lambda x, **how: jaxops.ragged.upsample_like(x, x, "linear", **how),
-    }
     for name, layer in table.items():
         ours, twin = (
             _training_step(
@@ -218,6 +215,17 @@ def layers(dtype: Any, small: bool) -> Iterator[Comparison]:
             for how in ("native", "xla")
         )
         yield Comparison(f"ragged {name}", ours, "XLA", twin, 1)
+
+
+def layers(dtype: Any, small: bool) -> Iterator[Comparison]:
+    """The other ragged kernels."""
+    table: dict[str, Any] = {
+        "max_pool": lambda x, **how: jaxops.max_pool(x, 3, 2, "SAME", **how),
+        "group_norm": lambda x, **how: jaxops.group_norm(x, None, None, groups=8, **how),
+        "global_mean": jaxops.ragged.global_mean,
+        "linear resize": lambda x, **how: jaxops.ragged.upsample_like(x, x, "linear", **how),
+    }
+    return _against_twins(table, dtype, small)
 
 
 def models(dtype: Any, small: bool) -> Iterator[Comparison]:
@@ -244,12 +252,17 @@ def models(dtype: Any, small: bool) -> Iterator[Comparison]:
     )
 
 
-def pointwise(dtype: Any, small: bool) -> Iterator[Comparison]:
-    """Bytes moved in a second, against a copy. A gradient reads two arrays and writes one."""
+def im2col(dtype: Any, small: bool) -> Iterator[Comparison]:
+    """3x3 patches, forward and backward."""
+    table = {"var_im2col": lambda x, **how: jaxops.var_im2col(x, 3, **how)}
+    return _against_twins(table, dtype, small)
+
+
+def _against_a_copy(ops: list[Any], dtype: Any, small: bool) -> Iterator[Comparison]:
+    """Bytes moved in a second. A gradient reads two arrays and writes one."""
     x = _normal(dtype, 1 if small else 1024, 56, 56, 96)
     dy = jnp.flip(x)
     copy = _jitted(jnp.negative, x)
-    ops: list[Any] = [jaxops.lrn, jaxops.relu, jaxops.tanh, jaxops.softmax]
     for op in ops:
         kernel = functools.partial(op, implementation="native")
         yield Comparison(op.__name__, _jitted(kernel, x), "copy", copy, 0.8)
@@ -257,7 +270,15 @@ def pointwise(dtype: Any, small: bool) -> Iterator[Comparison]:
         yield Comparison(f"{op.__name__} gradient", backward, "copy", copy, 0.8, work=1.5)
 
 
-# The most telling come first, in case time runs out.
+def pointwise(dtype: Any, small: bool) -> Iterator[Comparison]:
+    return _against_a_copy([jaxops.tanh, jaxops.relu, jaxops.softmax], dtype, small)
+
+
+def lrn(dtype: Any, small: bool) -> Iterator[Comparison]:
+    return _against_a_copy([jaxops.lrn], dtype, small)
+
+
 SUITES = {
-    suite.__name__: suite for suite in (ragged, pointwise, tiles, layers, models, dense, loop)
+    suite.__name__: suite
+    for suite in (ragged, dense, pointwise, lrn, im2col, tiles, layers, models, loop)
 }

@@ -1,0 +1,1 @@
+"""`make gpu-check`: builds jaxops for this machine's GPU and checks it, within a deadline."""
