@@ -49,11 +49,12 @@ void run(const Device& device, const ConvCall& conv, cudnn::Framed framed,
   const bool onto_residual =
       conv.residual && !conv.bias && conv.activation.kind == Activation::kIdentity;
   std::string failure;
+  cudnn::Workspace workspace;
   cudnn::Attempts preferred(device, handle, conv, framed, settings);
-  if (!preferred.run(onto_residual, failure)) {
+  if (!preferred.run(onto_residual, workspace, failure)) {
     framed.problem.channels_first = !framed.problem.channels_first;
     cudnn::Attempts other(device, handle, conv, framed, settings);
-    if (!other.run(onto_residual, failure)) {
+    if (!other.run(onto_residual, workspace, failure)) {
       require(
           !failure.empty(), "cuDNN has no ", settings.cudnn_deterministic ? "deterministic " : "",
           "algorithm for this convolution within cudnn_workspace_limit=",

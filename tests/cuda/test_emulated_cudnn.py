@@ -42,7 +42,7 @@ def test_a_failed_algorithm_gives_way_to_the_next_for_good(emulator):
     """In slices and onto a residual, both of which accumulate."""
     _forget_cudnn_rankings()
     case = Conv(5, (4, 5), 3, 5, 3, residual=True)
-    emulator.cudnn_max_elements, emulator.failing_algorithms = 220, (4, 3)
+    emulator.cudnn_max_elements, emulator.failing_algorithms = 220, (4, 5, 3)
     assert _algorithms(emulator, case) == [1] * 3
     failures = emulator.records[-1].cudnn_failures
     assert _algorithms(emulator, case) == [1] * 3
@@ -50,14 +50,30 @@ def test_a_failed_algorithm_gives_way_to_the_next_for_good(emulator):
 
 
 def test_a_workspace_that_cannot_be_had_gives_way_to_a_smaller(emulator):
+    """The emulator faults on a request as large as one that it has refused, such as for 5's."""
     _forget_cudnn_rankings()
     emulator.largest_allocation = 4000
     assert _algorithms(emulator) == [1] * 3
 
 
+def test_a_refused_workspace_is_not_asked_for_in_the_other_layout(emulator):
+    _forget_cudnn_rankings()
+    emulator.largest_allocation, emulator.failing_algorithms = 4000, (1, 0)
+    with pytest.raises(Exception, match="each of cuDNN's algorithms failed"):
+        _algorithms(emulator)
+
+
+def test_a_failed_algorithm_leaves_its_workspace_to_the_next(emulator):
+    _forget_cudnn_rankings()
+    emulator.failing_algorithms = 4, 5, 3
+    _algorithms(emulator)
+    for record in emulator.records:
+        assert record.scratch_bytes - record.planned_bytes == 8192 + 16384
+
+
 def test_when_all_fail_the_next_call_tries_again(emulator):
     _forget_cudnn_rankings()
-    emulator.failing_algorithms = range(5)
+    emulator.failing_algorithms = range(6)
     with pytest.raises(Exception, match=r"each of cuDNN's algorithms failed.*EXECUTION_FAILED"):
         _algorithms(emulator)
     emulator.failing_algorithms = ()
@@ -81,7 +97,7 @@ def test_an_image_too_large_for_cudnn_is_refused(emulator):
         check(emulator, CONV)
 
 
-# The stand-in ranks algorithm 4 (8192 bytes), 3 (4096), 1 (1024, deterministic), then 0 (none).
+# The stand-in ranks algorithm 4 (8192 bytes), 5 (16384), 3 (4096), 1 (1024, deterministic), then 0.
 @pytest.mark.parametrize(
     ("limit", "deterministic", "algorithm"),
     [(4096, False, 3), (4095, False, 1), (0, False, 0), (4096, True, 1)],

@@ -14,6 +14,21 @@ struct Framed {
   Spatial shift;
 };
 
+// cuDNN's workspace for all of a call's attempts, since none is freed before the call ends.
+struct Workspace {
+  void* data = nullptr;
+  int64_t bytes = 0;
+
+  bool grow_to(int64_t wanted, const Device& device) {
+    try {
+      if (wanted > bytes) *this = {device.allocate(wanted), wanted};
+    } catch (const std::bad_alloc&) {
+      return false;
+    }
+    return true;
+  }
+};
+
 // A call in one layout. A failed attempt may have spoilt the result, so the next starts over.
 class Attempts {
  public:
@@ -27,14 +42,17 @@ class Attempts {
   }
 
   // Tries the algorithms in turn. If one fails, `failure` says how.
-  bool run(bool onto_residual, std::string& failure) {
+  bool run(bool onto_residual, Workspace& workspace, std::string& failure) {
     if (!has_algorithms()) return false;
     const Problem& p = framed_.problem;
     Staged staged{{device_, p, p.input_channels, conv_.input, p.input, framed_.shift},
                   {device_, p, p.output_channels, conv_.output, conv_.output},
                   {device_, p}};
+    // Before the workspace, which unlike these can give way to a smaller one.
+    staged.xs.reserve(conv_.x->data);
+    staged.ys.reserve(conv_.y->data);
     while (has_algorithms()) {
-      Convolution* failed = attempt(staged, onto_residual, failure);
+      Convolution* failed = attempt(staged, onto_residual, workspace, failure);
       if (!failed) return true;
       failed->take_next_algorithm();
     }
@@ -56,13 +74,11 @@ class Attempts {
   }
 
   // Returns the slice whose algorithm failed, if any.
-  Convolution* attempt(Staged& staged, bool onto_residual, std::string& failure) {
+  Convolution* attempt(Staged& staged, bool onto_residual, Workspace& workspace,
+                       std::string& failure) {
     Convolution &full = slices_.front(), &last = slices_.back();
     Convolution& hungrier = last.workspace_bytes() > full.workspace_bytes() ? last : full;
-    void* workspace;
-    try {
-      workspace = device_.allocate(hungrier.workspace_bytes());
-    } catch (const std::bad_alloc&) {
+    if (!workspace.grow_to(hungrier.workspace_bytes(), device_)) {
       failure = "no memory for its workspace";
       return &hungrier;
     }
@@ -86,8 +102,8 @@ class Attempts {
         Convolution& convolution = images == slice ? full : last;
         const cudnnStatus_t status =
             convolution.run(handle_, to_x ? xs.place(x) : xs.send(x, images), kernel.place(),
-                            to_y && !onto_residual ? ys.place(y) : ys.send(y, images), workspace,
-                            onto_residual || (to_w && first > 0));
+                            to_y && !onto_residual ? ys.place(y) : ys.send(y, images),
+                            workspace.data, onto_residual || (to_w && first > 0));
         if (status != CUDNN_STATUS_SUCCESS) {
           failure = cudnnGetErrorString(status);
           return &convolution;

@@ -29,6 +29,12 @@ class StagedImages {
   // Where cuDNN reads or writes the images that we keep at `ours`.
   void* place(void* ours) { return channels_first_ ? scratch(transposed_) : framed(ours); }
 
+  // Allocates now the copies that `send` and `receive` will need.
+  void reserve(void* ours) {
+    framed(ours);
+    place(ours);
+  }
+
   void* send(void* ours, int64_t images) {
     if (framed(ours) != ours) {
       reframe(device_, ours, size_, framed(ours), frame_, shift_, images, pixel_bytes_);

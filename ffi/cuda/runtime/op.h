@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -25,10 +26,21 @@ struct Device {
   cudaStream_t stream;
   // 16-byte aligned, and valid for the work that the call puts on the stream. Throws on failure.
   std::function<void*(int64_t bytes)> allocator;
+  // XLA waits about 10 seconds before it refuses a request, and a call frees nothing until it ends.
+  // So a request as large as one that was refused fails at once.
+  mutable std::optional<int64_t> refused_bytes = std::nullopt;
 
   template <typename T = char>
   T* allocate(int64_t count) const {
-    return count ? static_cast<T*>(allocator(checked_product(count, sizeof(T)))) : nullptr;
+    if (count == 0) return nullptr;
+    const int64_t bytes = checked_product(count, sizeof(T));
+    if (refused_bytes && bytes >= *refused_bytes) throw std::bad_alloc();
+    try {
+      return static_cast<T*>(allocator(bytes));
+    } catch (const std::bad_alloc&) {
+      refused_bytes = bytes;
+      throw;
+    }
   }
 };
 

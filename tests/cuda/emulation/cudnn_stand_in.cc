@@ -111,18 +111,16 @@ struct Array {
   }
 };
 
-// In the order of their ranking, with numbers that all three directions have. Forward, 4 is FFT,
-// and in the gradients it is Winograd. In the input's gradient, 3 is FFT.
+// In the order of their ranking, with numbers that all three directions have. Forward, 4 and 5
+// are FFT, and in the gradients they are Winograd. In the input's gradient, 3 is FFT.
 struct Algorithm {
   int number;
   bool supported, deterministic;
   size_t workspace;
 };
-constexpr Algorithm kAlgorithms[] = {{4, true, true, 8192},
-                                     {2, false, true, 0},
-                                     {3, true, false, 4096},
-                                     {1, true, true, 1024},
-                                     {0, true, false, 0}};
+constexpr Algorithm kAlgorithms[] = {{4, true, true, 8192},  {2, false, true, 0},
+                                     {5, true, true, 16384}, {3, true, false, 4096},
+                                     {1, true, true, 1024},  {0, true, false, 0}};
 
 const Algorithm& algorithm_of(int number) {
   for (const Algorithm& algorithm : kAlgorithms) {

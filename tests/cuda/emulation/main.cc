@@ -103,11 +103,16 @@ Outcome execute(const Request& request) {
 
   Outcome outcome;
   emulation::counts = {};
+  int64_t refused = INT64_MAX;
   const Plan plan = plan_call(request.target, call, request.settings);
   plan.run({emulation::kStream, [&](int64_t bytes) {
               emulation::expect(ops().at(request.target).scratch == Scratch::kSome,
                                 "an op that may be recorded into a CUDA graph took scratch");
-              if (bytes > request.largest_allocation) throw std::bad_alloc();
+              emulation::expect(bytes < refused, "XLA would wait 10 seconds to refuse this too");
+              if (bytes > request.largest_allocation) {
+                refused = bytes;
+                throw std::bad_alloc();
+              }
               outcome.scratch_bytes += bytes;
               return allocate(bytes, 0);
             }});
