@@ -1,6 +1,6 @@
 # Enables CUDA, and defines jaxops_cudnn: the cuDNN under CUDNN_ROOT, else NVIDIA's Python
 # package, else any that CMake finds. That copy serves the build alone. At run time
-# jaxops/_native.py loads the one that JAX uses.
+# jaxops/_core/native.py loads the one that JAX uses.
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
@@ -9,11 +9,6 @@ set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 
-find_program(CMAKE_CUDA_COMPILER NAMES $ENV{CUDACXX} nvcc
-             PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES bin)
-if(NOT CMAKE_CUDA_COMPILER)
-  message(FATAL_ERROR "JAXOPS_CUDA=ON needs nvcc: put it on the PATH, or name it in CUDACXX.")
-endif()
 enable_language(CUDA)
 foreach(architecture IN LISTS CMAKE_CUDA_ARCHITECTURES)
   if(architecture MATCHES "^([0-9]+)" AND CMAKE_MATCH_1 LESS 80)

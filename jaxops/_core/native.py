@@ -51,7 +51,7 @@ def _load(name: str, xla_platform: str, how_to_build: str) -> Backend:
 
 BACKENDS = {
     "cpu": _load("cpu", "cpu", "run `pip install .` and start Python outside the source folder"),
-    "cuda": _load("cuda", "CUDA", "install with `pip install . -C cmake.define.JAXOPS_CUDA=ON`"),
+    "cuda": _load("cuda", "CUDA", "install with `JAXOPS_CUDA=ON pip install .`"),
 }
 
 
@@ -76,6 +76,10 @@ def native_calls() -> collections.Counter[str]:
 
     JAX runs ahead of Python, so wait for a result before counting. Subtract two counts to get what
     ran in between.
+
+    On a GPU a call counts when it is queued. XLA may record the activations, softmax and LRN's
+    forward pass into a CUDA graph: recording counts, but a replay bypasses jaxops and does not.
+    `XLA_FLAGS=--xla_gpu_enable_command_buffer=` turns graphs off, and makes the counts exact.
     """
     calls: collections.Counter[str] = collections.Counter()
     for backend in BACKENDS.values():

@@ -1,8 +1,6 @@
-"""The settings, the loader and the build requirements. None of these needs the CUDA module."""
+"""The settings and the loader, which do not need the CUDA module."""
 
 import importlib.machinery
-import pathlib
-import runpy
 import warnings
 
 import numpy as np
@@ -62,19 +60,3 @@ def test_gpu_arrays_take_the_twin_with_one_warning(monkeypatch):
     assert [str(warning.message) for warning in caught] == [
         "jaxops is running plain JAX on cuda: jaxops._absent is not built; build it."
     ]
-
-
-@pytest.mark.parametrize(
-    ("defines", "fetched"),
-    [
-        ({}, False),
-        ({"JAXOPS_CUDA": "ON"}, True),
-        ({"JAXOPS_CUDA": "ON", "CUDNN_ROOT": "/opt"}, False),
-    ],
-)
-def test_the_flag_alone_fetches_cudnn(monkeypatch, defines, fetched):
-    monkeypatch.delenv("CUDNN_ROOT", raising=False)
-    root = next(p for p in pathlib.Path(__file__).parents if (p / "build_backend").is_dir())
-    backend = runpy.run_path(str(root / "build_backend/jaxops_build.py"))
-    settings = {f"cmake.define.{name}": value for name, value in defines.items()}
-    assert any("cudnn" in name for name in backend["_optional_requirements"](settings)) == fetched
