@@ -1,6 +1,5 @@
 """`make test-cuda` and `make gpu-check` each set a variable. With neither, only quick tests run."""
 
-import os
 import pathlib
 
 import jax
@@ -8,14 +7,13 @@ import pytest
 
 import jaxops
 from jaxops._core import native
+from tests.cuda.support import ON_GPU
 from tests.support import EMULATED_BUILD as BUILD
 
-ON_GPU = bool(os.environ.get("JAXOPS_GPU"))
-
 collect_ignore = [
-    *["test_kernels.py", "test_module.py", "test_ragged.py"] * (not BUILD and not ON_GPU),
+    *[f"test_{name}.py" for name in ("kernels", "module", "ragged", "hardware")]
+    * (not BUILD and not ON_GPU),
     *["test_emulated.py", "test_emulated_cudnn.py"] * (not BUILD),
-    *["test_hardware.py"] * (not ON_GPU),
 ]
 
 

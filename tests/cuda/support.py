@@ -1,6 +1,7 @@
 """What the CUDA tests share."""
 
 import collections
+import os
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 from tests import cases
 from tests.support import TOLERANCE, assert_close
 
+ON_GPU = bool(os.environ.get("JAXOPS_GPU"))
 TYPES = ["float32", "float64", "bfloat16", "float16"]
 
 

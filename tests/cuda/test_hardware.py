@@ -1,6 +1,10 @@
-"""What only a GPU can show."""
+"""What only a GPU can show.
+
+Without one, the real module plans each call at full size, and the emulator runs a small one.
+"""
 
 import concurrent.futures
+import dataclasses
 import functools
 
 import jax
@@ -10,40 +14,77 @@ import pytest
 
 import jaxops
 from tests.cases import CONV, VAR_CONV, Conv, VarConv
-from tests.cuda.support import check
+from tests.cuda.support import ON_GPU, check
 from tests.support import TOLERANCE, assert_close
+
+
+def _after_zeros(tail, count, function):
+    """`function` of an array that has `count` zeros before `tail`, in the place of `tail`."""
+    function = jax.jit(function)
+    function.lower(jax.ShapeDtypeStruct((count + len(tail), *tail.shape[1:]), tail.dtype))
+    padding = [(count if ON_GPU else 1, 0)] + [(0, 0)] * (tail.ndim - 1)
+    y = function(jax.jit(lambda tail: jnp.pad(tail, padding))(tail))
+    return y[-len(tail) :]
 
 
 def test_tensors_past_32_bit_indices(device, rng):
     """One test for all, since each process that ran a part would keep up to 32 GiB."""
     tail = jnp.asarray(rng.standard_normal((3, 1024)), jnp.bfloat16)
-    x = jax.jit(lambda tail: jnp.pad(tail, ((2**22, 0), (0, 0))))(tail)
     for op in jaxops.tanh, jaxops.softmax, functools.partial(jaxops.lrn, alpha=1.0):
-        found = jax.jit(functools.partial(op, implementation="native"))(x)[-3:]
+        found = _after_zeros(tail, 2**22, functools.partial(op, implementation="native"))
         assert_close(found, op(tail, implementation="xla"))
 
 
 def test_conv_slices_a_batch_past_cudnns_limit(device, rng):
-    last = jnp.asarray(rng.standard_normal((1, 256, 256, 16)), jnp.float16)
+    side = 256 if ON_GPU else 8
+    last = jnp.asarray(rng.standard_normal((1, side, side, 16)), jnp.float16)
     kernel = jnp.asarray(rng.standard_normal((3, 3, 16, 16)), jnp.float16)
-    x = jax.jit(lambda last: jnp.pad(last, ((2**11, 0), (0, 0), (0, 0), (0, 0))))(last)
-    y = jaxops.conv(x, kernel, implementation="native")
-    assert_close(y[-1:], jaxops.conv(last, kernel, precision="highest", implementation="xla"))
+    found = _after_zeros(
+        last, 2**31 // last.size, lambda x: jaxops.conv(x, kernel, implementation="native")
+    )
+    assert_close(found, jaxops.conv(last, kernel, precision="highest", implementation="xla"))
 
 
-@pytest.mark.parametrize("case", [CONV["large_3x3"], VAR_CONV["large_3x3"]])
+def _shrunk(case):
+    """The case itself on a GPU."""
+    if ON_GPU:
+        return case
+    if isinstance(case, VarConv):
+        return dataclasses.replace(case, sizes=((3, 4), (2, 1)))
+    return dataclasses.replace(case, batch=1, size=(2,) * len(case.size))
+
+
+@pytest.mark.parametrize(
+    "case", [CONV["large_3x3"], VAR_CONV["large_3x3"]], ids=["dense", "ragged"]
+)
 def test_deterministic_results_repeat_across_threads(device, case):
-    jaxops.config.cudnn_deterministic = True
+    jaxops.config.cudnn_deterministic, case = True, _shrunk(case)
     step, arguments = jax.jit(case.step("native")), case.problem().arguments
     first = jax.device_get(step(*arguments))
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        for again in pool.map(lambda _: jax.device_get(step(*arguments)), range(32)):
+    # An emulated kernel is a callback, and several at once would use up XLA's threads.
+    threads, calls = (8, 32) if ON_GPU else (1, 2)
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        for again in pool.map(lambda _: jax.device_get(step(*arguments)), range(calls)):
             jax.tree.map(np.testing.assert_array_equal, again, first)
+
+
+def test_a_cuda_graph_is_replayed_on_new_arrays(device, rng):
+    """XLA records these calls, which take no scratch, and need not call their handlers again."""
+
+    def chain(x, implementation):
+        for op in [jaxops.tanh, functools.partial(jaxops.lrn, alpha=1.0), jaxops.softmax] * 3:
+            x = op(8 * x, implementation=implementation)
+        return x
+
+    step, before = jax.jit(chain, static_argnums=1), jaxops.native_calls()
+    for x in rng.standard_normal((5, 16, 64), np.float32) / 8:
+        assert_close(step(x, "native"), step(x, "xla"), 1e-4)
+    assert (jaxops.native_calls() - before)["lrn"] >= 3
 
 
 def test_a_small_workspace(device):
     jaxops.config.cudnn_workspace_limit = 1 << 20
-    check(device, CONV["large_3x3"])
+    check(device, _shrunk(CONV["large_3x3"]))
 
 
 def _against_full_precision(step, arguments, dtype):
@@ -73,8 +114,12 @@ REAL_SIZES = {
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", REAL_SIZES)
 def test_default_precision_at_real_sizes(device, rng, name, dtype):
+    def arguments(case):
+        inputs = {name: a.astype(np.float32) for name, a in case.draw(rng).items()}
+        y = jax.eval_shape(lambda: case.apply(inputs, case.size_arrays()))
+        return inputs, case.size_arrays(), rng.standard_normal(y.shape, np.float32)
+
     case = REAL_SIZES[name]
-    inputs = {name: a.astype(np.float32) for name, a in case.draw(rng).items()}
-    y = jax.eval_shape(lambda: case.apply(inputs, case.size_arrays()))
-    dy = rng.standard_normal(y.shape, np.float32)
-    _against_full_precision(case.step, (inputs, case.size_arrays(), dy), dtype)
+    if not ON_GPU:
+        jax.jit(case.step("native")).lower(*arguments(case))
+    _against_full_precision(_shrunk(case).step, arguments(_shrunk(case)), dtype)
