@@ -11,26 +11,30 @@ NEWEST_TESTS ?= tests/transforms tests/dropin tests/whole_model tests/flax_modul
   $(addprefix tests/core/test_,$(addsuffix .py,channels_first complex errors lod lowering)) \
   $(addprefix tests/layers/test_,$(addsuffix .py,batch_norm batch_norm_modules batches ragged_layers)) \
   $(addprefix tests/lifting/test_,calls.py layers.py) $(addprefix tests/freezing/test_,contract.py libraries.py)
-# Every test runs, on a sample of its parameters. `make test` has run them all.
-NEWEST_OPTIONS ?= --sample 2 --ignore tests/flax_modules/test_digits.py \
+# Every test runs, on one of its parameters, which depends on the version. `make test` has run them all.
+NEWEST_OPTIONS ?= --sample 1 --ignore tests/flax_modules/test_digits.py \
   --ignore tests/shipped/test_planted_faults.py
-# They run in a copy of the tree without jaxops/, which would hide the installed package.
-NEWEST_TREE := build/newest
+# The minor version between the oldest and the newest. It goes first on the same environment's path.
+MIDDLE := $(abspath $(NEWEST))/middle
 TESTED_WHEEL := build/tested-wheel
 
-.PHONY: test-newest test-latest tested-wheel newest-packages latest-packages
+.PHONY: test-middle test-newest test-latest installed-wheel tested-wheel newest-packages latest-packages
 
-test-newest: newest-packages
+test-middle: JAX_PATH = $(MIDDLE)
 # Whatever is newest today, which may be broken through no fault of ours.
 test-latest: latest-packages
 test-latest: NEWEST_OPTIONS =
 
-test-newest test-latest: tested-wheel
+# They run in a copy of the tree without jaxops/, which would hide the installed package.
+test-middle test-newest test-latest: installed-wheel
+	rm -rf build/$@ && mkdir -p build/$@
+	cp -R $(filter-out jaxops build dist,$(wildcard *)) build/$@
+	cd build/$@ && export PYTHONPATH=$(JAX_PATH) PYTEST_ADDOPTS='$(NEWEST_OPTIONS)' && \
+	  $(NEWEST_RUN) -c "import jax, jaxops; print(jax.__version__, jaxops.__file__)" && \
+	  $(NEWEST_RUN) $(PYTEST) $(NEWEST_TESTS)
+
+installed-wheel: tested-wheel
 	$(NEWEST_PIP) install --force-reinstall --no-deps $(TESTED_WHEEL)/*.whl
-	rm -rf $(NEWEST_TREE) && mkdir -p $(NEWEST_TREE)
-	cp -R $(filter-out jaxops build dist,$(wildcard *)) $(NEWEST_TREE)
-	cd $(NEWEST_TREE) && $(NEWEST_RUN) -c "import jax, jaxops; print(jax.__version__, jaxops.__file__)"
-	cd $(NEWEST_TREE) && PYTEST_ADDOPTS='$(NEWEST_OPTIONS)' $(NEWEST_RUN) $(PYTEST) $(NEWEST_TESTS)
 
 # It is built from the sdist. The kernels do not depend on Python, so it takes those of `make build`;
 # `make test-package` compiles the sdist's.
@@ -42,7 +46,11 @@ tested-wheel: build newest-packages
 	  $(addprefix -C cmake.define.,JAXOPS_TESTING=$(TESTING) JAXOPS_CPU_ISAS=host $(CMAKE_DEFINES))
 	$(call REPAIR,$(NEWEST),$(TESTED_WHEEL))
 
-newest-packages: $(NEWEST)/.packages
+newest-packages: $(NEWEST)/.packages $(MIDDLE)/.packages
+
+$(MIDDLE)/.packages: pyproject.toml $(NEWEST)/.packages
+	$(NEWEST_PIP) install --no-compile --no-deps --upgrade --target $(MIDDLE) --group middle
+	touch $@
 
 $(NEWEST)/.packages: pyproject.toml | $(NEWEST)/bin/python
 	$(NEWEST_PIP) install --no-compile --group newest --group test --group dist

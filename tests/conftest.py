@@ -28,11 +28,12 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """The sample is the same in every run, and differs between tests that share parameters."""
+    """The sample is the same in every run, and differs between tests and versions of JAX."""
     if (most := config.getoption("sample")) is None:
         return
     by_test = collections.defaultdict(list)
-    for item in sorted(items, key=lambda item: hashlib.sha1(item.nodeid.encode()).digest()):
+    salt = jax.__version__.encode()
+    for item in sorted(items, key=lambda item: hashlib.sha1(salt + item.nodeid.encode()).digest()):
         by_test[item.path, item.originalname].append(item)
     left_out = {item for cases in by_test.values() for item in cases[most:]}
     config.hook.pytest_deselected(items=list(left_out))

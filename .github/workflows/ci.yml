@@ -17,7 +17,7 @@ jobs:
         include:
           # Targets that need the same build share a job.
           - { python: "3.11", targets: lint test test-arm-short check-apple-types }
-          - { python: "3.12", targets: test-newest test-package }
+          - { python: "3.12", targets: test-middle test-newest test-package }
           - { python: "3.11", targets: sanitize }
     steps:
       - uses: actions/checkout@v4

@@ -22,6 +22,9 @@ from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters.partial_eval import dce_jaxpr, dce_rules, partial_eval_jaxpr_custom_rules
 
+# A call that only groups equations. It took the second name in JAX 0.11.
+CLOSED_CALLS = "closed_call", "eval_jaxpr"
+
 Atom = Var | Literal
 # An array's shape and type.
 Shaped = ShapedArray | ShapeDtypeStruct
@@ -59,6 +62,7 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
 
 
 __all__ = [
+    "CLOSED_CALLS",
     "AbstractValue",
     "Atom",
     "ClosedJaxpr",

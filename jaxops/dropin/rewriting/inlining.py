@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jaxops._core.hooks import Atom, Jaxpr, JaxprEqn, Var, is_placed_apart
+from jaxops._core.hooks import CLOSED_CALLS, Atom, Jaxpr, JaxprEqn, Var, is_placed_apart
 from jaxops.dropin.rewriting.function import Function, renamed
 from jaxops.dropin.rewriting.gaussian import is_gaussian
 from jaxops.dropin.tagging import is_accelerated
@@ -11,7 +11,7 @@ from jaxops.dropin.tagging import is_accelerated
 # Each one's parameter that holds its body. Custom derivatives have had their say by now.
 _CALLS = {
     "jit": "jaxpr",
-    "closed_call": "call_jaxpr",
+    **dict.fromkeys(CLOSED_CALLS, "call_jaxpr"),
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }

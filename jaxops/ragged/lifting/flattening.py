@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxops._core.hooks import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, type_of
+from jaxops._core.hooks import CLOSED_CALLS, ClosedJaxpr, Jaxpr, JaxprEqn, Literal, type_of
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.guards import Sides
 
@@ -43,7 +43,7 @@ class Array(NamedTuple):
     dtype: Any
 
 
-_CALLS = "jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"
+_CALLS = "jit", *CLOSED_CALLS, "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"
 _CONTROL_FLOW = "scan", "while", "cond"
 _KEEPING_ORDER = (
     *("squeeze", "broadcast_in_dim", "slice", "dynamic_slice"),

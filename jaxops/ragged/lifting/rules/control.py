@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core.hooks import JaxprEqn, scan_counts
+from jaxops._core.hooks import CLOSED_CALLS, JaxprEqn, scan_counts
 from jaxops.ragged.lifting import custom_derivatives as derivatives
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value, zero_unless
@@ -32,7 +32,7 @@ def _jit(step: Step) -> Value | list[Value]:
     return resized(step) or _call(step.batch, step.params["jaxpr"], step.inputs)
 
 
-@rule("closed_call")
+@rule(*CLOSED_CALLS)
 def _closed_call(step: Step) -> list[Value]:
     return _call(step.batch, step.params["call_jaxpr"], step.inputs)
 
