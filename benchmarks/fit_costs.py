@@ -26,7 +26,7 @@ from jaxops import _cpu  # type: ignore[attr-defined]
 
 SEED = 1  # not the planner suite's, which therefore judges the fit on other layers
 # Kernels slower than this many times the best need only be known to lose.
-MOST_SLOWDOWN = 3
+MAX_SLOWDOWN = 3
 
 
 class Timing(NamedTuple):
@@ -71,7 +71,7 @@ def _time_call(name: str, dtype: str, call: Any, rounds: int) -> Iterator[Timing
     least = dict.fromkeys(plans, np.inf)
     for number in range(rounds + 1):
         for kernel in plans:
-            if number > 3 and least[kernel] > 2 * MOST_SLOWDOWN * min(least.values()):
+            if number > 3 and least[kernel] > 2 * MAX_SLOWDOWN * min(least.values()):
                 continue
             _cpu.configure(kernel=kernel, workers=1, instruction_set=_instruction_set())
             start = time.perf_counter()
@@ -106,7 +106,7 @@ def fit(timings: list[Timing]) -> dict[str, float]:
         timing
         for rivals in _by_call(timings)
         for timing in rivals
-        if timing.seconds <= MOST_SLOWDOWN * min(rival.seconds for rival in rivals)
+        if timing.seconds <= MAX_SLOWDOWN * min(rival.seconds for rival in rivals)
     ]
     kinds = sorted({kind for timing in kept for kind in timing.work})
     # The last column is the cost of any call, which is no kernel's.

@@ -9,8 +9,8 @@ import numpy as np
 from benchmarks.cases import Conv
 
 # Operations in a training step: long enough to time, and short enough to time hundreds.
-LEAST_WORK, MOST_WORK = 2e7, 2e9
-MOST_VALUES = 4e6
+MIN_WORK, MAX_WORK = 2e7, 2e9
+MAX_VALUES = 4e6
 
 _WIDTHS = (16, 24, 32, 40, 48, 64, 64, 80, 96, 112, 128, 128, 160, 192, 256, 256, 320, 384, 512)
 _SIDES = (4, 5, 6, 7, 8, 10, 13, 14, 16, 19, 20, 26, 28, 32, 38, 40, 56, 64, 75, 96, 112, 160, 224)
@@ -57,9 +57,9 @@ def _draw(rng: np.random.Generator, kind: str) -> Conv:
 
 
 def _is_usual(case: Conv) -> bool:
-    if min(case.output_size) < 1 or max(map(math.prod, case.shapes)) > MOST_VALUES:
+    if min(case.output_size) < 1 or max(map(math.prod, case.shapes)) > MAX_VALUES:
         return False
-    return LEAST_WORK <= case.work()[0] <= MOST_WORK
+    return MIN_WORK <= case.work()[0] <= MAX_WORK
 
 
 def random_layers(count: int, seed: int) -> list[Conv]:

@@ -1,6 +1,6 @@
 """Native convolution, ragged convolution, LRN and activation kernels for JAX."""
 
-from jaxops._core import versions  # noqa: F401
+from jaxops._jax import versions  # noqa: F401
 
 # isort: split
 from jaxops._calling.activation_argument import activation_names
@@ -10,7 +10,7 @@ from jaxops._framework.export import export_checks
 from jaxops.diagnostics.explain import explain
 from jaxops.diagnostics.profile import profile
 from jaxops.dropin.accelerate import accelerate, disable, enable
-from jaxops.dropin.freezing.freeze import freeze
+from jaxops.dropin.freeze import freeze
 from jaxops.lod import LoDTensor
 from jaxops.ops.activation import elu, gelu, gelu_tanh, hard_swish, relu, sigmoid, silu, tanh
 from jaxops.ops.batch_norm import batch_norm

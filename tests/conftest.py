@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax._src import compiler
 
-from jaxops.dropin import replaceable
+from jaxops.dropin import cost_model
 from tests.cuda.as_gpu import emulated_gpu
 from tests.support import EMULATED_BUILD, cpu_settings, on_cpu, skip_unless_cpu
 
@@ -112,6 +112,5 @@ def poisoned_memory():
 def every_call_is_accelerated(request, monkeypatch):
     """Tests use shapes that `accelerate` would leave to XLA. Those marked `as_shipped` see that."""
     if not request.node.get_closest_marker("as_shipped"):
-        for primitive, rule in replaceable.REPLACEABLE.items():
-            eager = rule._replace(why_slower=lambda *_: None)
-            monkeypatch.setitem(replaceable.REPLACEABLE, primitive, eager)
+        for check in "check_convolution", "check_pooling":
+            monkeypatch.setattr(cost_model, check, lambda *_, **__: None)

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from jaxops._core import versions
+from jaxops._jax import versions
 
 
 @pytest.mark.parametrize("version", ["0.10.2", "0.11.0.dev20260901", "1.0.0"])

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxops._calling.running import Run
 from jaxops._core import checks
 from jaxops._core.checks import PerAxis
-from jaxops._core.hooks import Primitive
 from jaxops._framework.factory import call
+from jaxops._jax.core import Primitive
 
 
 def spatial_size(

@@ -10,9 +10,9 @@ from jaxops._calling.running import Run
 from jaxops._core import checks, pixels
 from jaxops._core.activations import Activation
 from jaxops._core.checks import Implementation
-from jaxops._core.hooks import Primitive
 from jaxops._framework.factory import call
 from jaxops._framework.placement import sharded_like
+from jaxops._jax.core import Primitive
 from jaxops.lod import LoDTensor
 from jaxops.primitives.activation import activation_p, ragged_activation_p
 from jaxops.primitives.softmax import ragged_softmax_p, softmax_p

@@ -8,17 +8,15 @@ thread that runs a computation. So computations must also run on the thread that
 """
 
 import functools
-import inspect
 import os
 import threading
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.backend import get_backend
 
 from jaxops._core import native
+from jaxops._jax.compiling import watch_cpu_compilation
 
 _ASYNC_DISPATCH = "jax_cpu_enable_async_dispatch"
 _LARGE_STEP_BYTES = 1 << 20
@@ -99,46 +97,14 @@ def _start_afresh_in_child() -> None:
         _cpu.set_keeping_memory(False)
 
 
-def _never_called() -> None:
-    """XLA runs a computation that holds a host callback on its caller's thread."""
-
-
-def _compile(usual: Callable[..., Any], call: inspect.BoundArguments) -> Any:
-    given = call.arguments
-    if given["backend"].platform != "cpu" or given["backend"] is not get_backend("cpu"):
-        return usual(*call.args, **call.kwargs)
-    # In case the backend started first. Added here and not in lowering, the callback does not cost
-    # JAX's fast dispatch. It would keep the executable out of the persistent cache.
-    if given["devices"].size == 1 and not jax.config.values["jax_compilation_cache_dir"]:
-        given["host_callbacks"] = given["host_callbacks"] or (_never_called,)
-    executable = usual(*call.args, **call.kwargs)
-    _keep_enough_for(executable)
-    return executable
-
-
 @functools.cache
 def _install() -> bool:
-    """Wraps the private function through which JAX compiles, or loads from its cache."""
     try:
-        from jax._src import compiler
-
-        usual = compiler.compile_or_get_cached
-        signature = inspect.signature(usual)
-        signature.bind_partial(backend=None, devices=None, host_callbacks=None)
-    except (ImportError, AttributeError, TypeError):
-        warnings.warn(
-            f"enable: memory is not kept, since JAX {jax.__version__} compiles in a new way; "
-            "upgrade jaxops, or pass keep_memory=False.",
-            stacklevel=4,
-        )
+        # Where the backend started first, it is too late for the setting that keeps computations on
+        # their caller's thread.
+        watch_cpu_compilation(lambda: _dispatch_before is not None, _keep_enough_for)
+    except RuntimeError as error:
+        warnings.warn(f"enable: memory is not kept. {error}", stacklevel=4)
         return False
-
-    @functools.wraps(usual)
-    def compile_for_keeping(*args: Any, **kwargs: Any) -> Any:
-        if _dispatch_before is None:
-            return usual(*args, **kwargs)
-        return _compile(usual, signature.bind(*args, **kwargs))
-
-    compiler.compile_or_get_cached = compile_for_keeping
     os.register_at_fork(after_in_child=_start_afresh_in_child)
     return True

@@ -33,7 +33,7 @@ class Operation(enum.IntEnum):
     WHERE_LESS = 23  # c if a < b else d
 
 
-MOST_VALUES = MOST_RAGGED_COLUMNS = 4096
+MAX_VALUES = MAX_RAGGED_COLUMNS = 4096
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
-from jaxops._core.hooks import Tracer
 from jaxops._core.pixels import MaxSize, Sizes
+from jaxops._jax.core import Tracer
 
 SizesLike = Sizes | Sequence[ArrayLike]
 

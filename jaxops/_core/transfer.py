@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._core.hooks import ShapedArray, Tracer
+from jaxops._jax.core import ShapedArray, Tracer
 
 
 def put_each(arrays: Sequence[Any]) -> list[jax.Array]:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import checks
+from jaxops._jax.core import max_dim
 
 Padding = str | int | Sequence[int | Sequence[int]]
 _Size = TypeVar("_Size", int, np.ndarray, jax.Array)
@@ -22,7 +23,7 @@ PADDING_NAMES = ("SAME", "SAME_LOWER", "VALID", "CENTERED", "PADDLE_LITE")
 def _not_negative(value: _Size) -> _Size:
     if isinstance(value, jax.Array):
         return jnp.maximum(value, 0)
-    return np.maximum(value, 0) if isinstance(value, np.ndarray) else jax.core.max_dim(value, 0)
+    return np.maximum(value, 0) if isinstance(value, np.ndarray) else max_dim(value, 0)
 
 
 @dataclasses.dataclass(frozen=True)

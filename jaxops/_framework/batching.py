@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._core.hooks import Primitive, batching
 from jaxops._framework import placement
 from jaxops._framework.declaration import BATCH, WHOLE, Declaration
 from jaxops._framework.placement import MeshAxes, mesh_axes
+from jaxops._jax.core import Primitive, batching
 
 
 def _reshape(array: jax.Array, shape: Sequence[int], split: Sequence[MeshAxes]) -> jax.Array:

@@ -18,10 +18,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._core.activations import Activation
-from jaxops._core.hooks import Primitive, ad
 from jaxops._core.parameters import Epilogue
 from jaxops._framework import remat
 from jaxops._framework.derivatives import define_jvp, is_zero, total
+from jaxops._jax.core import Primitive, ad
 
 OPERANDS = {"dy": ("x", "w"), "x": ("dy", "w"), "w": ("x", "dy")}
 

@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core.hooks import Primitive, Shaped, ShapedArray, ir, mlir, of_arrays
 from jaxops._framework import placement
 from jaxops._framework.declaration import BATCH, WHOLE, Declaration, Role
+from jaxops._jax.core import Primitive, Shaped, ShapedArray, ir, mlir, of_arrays
 
 # Exported functions store the attributes. Raise this when their meaning changes, and keep
 # the handlers reading every earlier version.

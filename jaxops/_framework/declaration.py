@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import jax
 
-from jaxops._core.hooks import Shaped
+from jaxops._jax.core import Shaped
 
 
 class Role(enum.Enum):

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
-from jaxops._core.hooks import Primitive, ad
 from jaxops._framework import placement
 from jaxops._framework.factory import DECLARATIONS
 from jaxops._framework.lowering import run_twin
+from jaxops._jax.core import Primitive, ad
 
 
 def is_zero(tangent: Any) -> bool:

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._core.hooks import Primitive, ShapedArray
 from jaxops._framework import batching, lowering, placement
 from jaxops._framework.declaration import Declaration
+from jaxops._jax.core import Primitive, ShapedArray
 
 DECLARATIONS: dict[Primitive, Declaration] = {}
-_MOST_BYTES = 2**57
+_MAX_BYTES = 2**57
 
 
 class _Declared(Primitive):
@@ -34,7 +34,7 @@ def _abstract_eval(
     results = placement.result_types(declaration, operands, params)
     for result in results:
         # XLA would abort the process when such a size overflowed.
-        if isinstance(result.size, int) and result.size * result.dtype.itemsize > _MOST_BYTES:
+        if isinstance(result.size, int) and result.size * result.dtype.itemsize > _MAX_BYTES:
             raise ValueError(
                 f"{declaration.name}: the result would have shape {result.shape[1:]}, more than "
                 "any machine can address; use less padding, or smaller strides or sizes."

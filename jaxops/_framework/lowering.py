@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from jaxops._core import native
-from jaxops._core.hooks import Primitive, Shaped, ir, mlir, of_arrays
 from jaxops._framework import channels_first, custom_call, placement, planning
 from jaxops._framework.declaration import Declaration
+from jaxops._jax.core import Primitive, Shaped, ir, mlir, of_arrays
 
 
 def run_twin(declaration: Declaration, *operands: jax.Array, **params: Any) -> list[jax.Array]:

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxops._core.hooks import AbstractValue, ShapedArray, of_arrays
 from jaxops._framework.declaration import BATCH, Declaration, Role
+from jaxops._jax.core import AbstractValue, ShapedArray, of_arrays
 
 MeshAxes = tuple[Hashable, ...]
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxops._core import native
-from jaxops._core.hooks import Shaped
 from jaxops._framework.custom_call import ffi_attributes, is_static
 from jaxops._framework.declaration import Declaration
+from jaxops._jax.core import Shaped
 
 
 def plan(

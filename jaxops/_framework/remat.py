@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import jax
 from jax.ad_checkpoint import Recompute
 
-from jaxops._core.hooks import JaxprEqn, Primitive, Var, partial_eval_jaxpr_custom_rules
+from jaxops._jax.core import JaxprEqn, Primitive, Var, partial_eval_jaxpr_custom_rules
 
 
 def _split(

@@ -1,0 +1,1 @@
+"""Shows what runs: `explain`, `profile` and the self-check."""

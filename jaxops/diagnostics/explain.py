@@ -5,24 +5,32 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxops._core.hooks import Jaxpr, JaxprEqn, ShapedArray, dce_jaxpr, jaxprs_in_params, type_of
 from jaxops._framework import custom_call, planning
 from jaxops._framework.declaration import BATCH, Declaration, Role
 from jaxops._framework.factory import DECLARATIONS
 from jaxops._framework.lowering import as_handled, restated, why_not_native, why_xla_is_preferred
-from jaxops.diagnostics import layers, leftovers, opaque
+from jaxops._graph.function import Decline, Function
+from jaxops._graph.tagging import is_accelerated, tagged
+from jaxops._jax.core import Jaxpr, JaxprEqn, ShapedArray, Var, dce_jaxpr, jaxprs_in_params, type_of
+from jaxops._jax.tracing import axes_of
+from jaxops.diagnostics import layers, norms, opaque
 from jaxops.diagnostics.flat_call import over_arrays
-from jaxops.diagnostics.report import Explanation, Step
+from jaxops.diagnostics.report import DeclinedRule, Explanation, Step
 from jaxops.dropin import lowering
 from jaxops.dropin.freezing.program import frozen_p
-from jaxops.dropin.lowering_hook import axes_of
-from jaxops.dropin.replaceable import REPLACEABLE, replacement
-from jaxops.dropin.rewriting.function import Function, is_backward
-from jaxops.dropin.tagging import is_accelerated, tagged
+from jaxops.dropin.fusion.fuse import FUSION
+from jaxops.primitives.conv import conv_p
 from jaxops.primitives.fused_loop import fused_loop_p
 from jaxops.primitives.resample import resample_p
 
+# They are listed even if XLA runs them.
+_LAYERS = (
+    *("conv_general_dilated", "dot_general", "ragged_dot_general"),
+    *("reduce_window_max", "reduce_window_sum", "select_and_scatter_add"),
+)
+_OUTSIDE = "it is called outside jaxops.accelerate"
 _TRANSPOSED = {"forward": "input gradient", "input gradient": "forward"}
 
 
@@ -44,6 +52,7 @@ def _avals(equation: Any) -> tuple[list[Any], list[Any]]:
 class _Explainer:
     platform: str
     devices: int
+    declined: list[Decline] = dataclasses.field(default_factory=list)  # and not shown in a step
 
     def _on_one_device(
         self, declaration: Declaration, equation: JaxprEqn, params: dict[str, Any]
@@ -89,25 +98,31 @@ class _Explainer:
         op, direction = declaration.op, str(declaration.direction)
         if getattr(equation.params.get("geometry"), "transposed", False):
             op, direction = "conv_transpose", _TRANSPOSED.get(direction, direction)
-        if equation.primitive in (fused_loop_p, resample_p) and is_backward(equation):
+        if equation.primitive in (fused_loop_p, resample_p) and "transpose(" in str(
+            equation.source_info.name_stack
+        ):
             direction = "gradient"
         plan = self._plan(declaration, equation)
         layer = layers.layer_of(equation)
         yield Step(op, direction, operands, results, layer=layer, target=declaration.target, **plan)
 
-    def _replaceable(self, equation: JaxprEqn) -> Iterator[Step]:
-        found = replacement(equation.primitive, _avals(equation)[0], equation.params, self.platform)
-        if callable(found) and is_accelerated(equation.ctx):
-            yield from self._in_place_of(equation, found)
-        else:
-            yield _left_to_xla(equation, leftovers.OUTSIDE if callable(found) else found)
+    def _why_xla(self, equation: JaxprEqn, declined: dict[Var, list[Decline]]) -> str:
+        """The last reason that a rule gave, which it takes out of `declined`, or why none ran."""
+        if self.platform != "cpu":
+            return f"XLA tunes and fuses it on {self.platform}"
+        if not is_accelerated(equation.ctx):
+            return _OUTSIDE
+        if reasons := declined.pop(equation.outvars[0], None):
+            return reasons[-1].reason
+        unloaded = why_not_native(DECLARATIONS[conv_p], self.platform, np.dtype(np.float32))
+        return unloaded or "no rule takes it"
 
     def _in_place_of(self, equation: JaxprEqn, function: Callable[..., Any]) -> Iterator[Step]:
         with equation.ctx.manager, tagged(False):
             steps = self.steps_of(function, _avals(equation)[0])
         for step in steps:
             reason = step.reason
-            if reason == leftovers.OUTSIDE:
+            if reason == _OUTSIDE:
                 reason = f"it is the part of {equation.primitive.name} that is left to XLA"
             yield dataclasses.replace(step, layer=layers.layer_of(equation), reason=reason)
 
@@ -115,7 +130,7 @@ class _Explainer:
         inner = self
         if equation.primitive.name == "shard_map":
             mesh = equation.params["mesh"]
-            inner = _Explainer(self.platform, max(self.devices // mesh.size, 1))
+            inner = dataclasses.replace(self, devices=max(self.devices // mesh.size, 1))
         params = equation.params
         if equation.primitive.name == "custom_linear_solve":  # the others serve its derivatives
             params = {"solve": params["jaxprs"].solve}
@@ -123,35 +138,31 @@ class _Explainer:
             with axes_of(equation):
                 yield from list(inner._walk(jaxpr))
 
+    def _note(self, declined: dict[Var, list[Decline]]) -> None:
+        """Most elementwise equations are not worth a loop, so only a norm's are reported."""
+        self.declined.extend(d for own in declined.values() for d in own if d.rule != FUSION)
+
     def _walk(self, jaxpr: Jaxpr) -> Iterator[Step]:
-        jaxpr = lowering.rewritten(jaxpr, (self.platform,), self.devices)
-        function = Function(list(jaxpr.eqns), list(jaxpr.outvars))
+        jaxpr, declined = lowering.rewritten(jaxpr, (self.platform,), self.devices)
+        function = Function.of(jaxpr)
         for equation in function.equations:
             name = equation.primitive.name
             if equation.primitive in DECLARATIONS:
                 yield from self._ours(equation)
-            elif equation.primitive in REPLACEABLE:
-                yield from self._replaceable(equation)
             elif equation.primitive is frozen_p:
-                form = equation.params["program"].form((self.platform,), self.devices)
-                yield from self.steps_of(form.inline, _avals(equation)[0])
-            elif name in ("dot_general", "ragged_dot_general"):
-                reason = leftovers.why_product(equation, function, self.platform)
-                yield _left_to_xla(equation, reason)
+                variant = equation.params["program"].variant((self.platform,), self.devices)
+                self._note(variant.declined)
+                yield from self.steps_of(variant.inline, _avals(equation)[0])
+            elif name in _LAYERS:
+                yield _left_to_xla(equation, self._why_xla(equation, declined))
             elif hidden := opaque.why_hidden(equation):
                 yield dataclasses.replace(_left_to_xla(equation, hidden), op=name, opaque=True)
-            elif name == "reduce_window_sum":
-                yield _left_to_xla(equation, leftovers.why_window_sum(equation, self.platform))
-            elif name in ("rsqrt", "sqrt") and (
-                x := leftovers.normalised_array(equation, function)
-            ):
-                reason, layer = (
-                    leftovers.why_norm(equation, x, self.platform),
-                    layers.layer_of(equation),
-                )
-                yield Step("norm", "", _types([x]), _types([x]), reason=reason, layer=layer)
+            elif scaling := norms.scaling_by(equation, function):
+                types, reason = _types(_avals(scaling)[1]), self._why_xla(scaling, declined)
+                yield Step("norm", "", types, types, reason=reason, layer=layers.layer_of(equation))
             else:
                 yield from self._inside(equation)
+        self._note(declined)
 
     def steps_of(self, function: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Step, ...]:
         jaxpr = jax.make_jaxpr(function)(*arrays).jaxpr
@@ -178,8 +189,14 @@ def _count_devices(arrays: Sequence[Any]) -> int:
     return max(1, jax.sharding.get_abstract_mesh().size, *(s.num_devices for s in shardings if s))
 
 
-def steps_of(function: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Step, ...]:
-    return _Explainer(_default_platform(), _count_devices(arrays)).steps_of(function, arrays)
+def explanation_of(function: Callable[..., Any], arrays: Sequence[Any]) -> Explanation:
+    explainer = _Explainer(_default_platform(), _count_devices(arrays))
+    steps = explainer.steps_of(function, arrays)
+    declined = (
+        DeclinedRule(rule, equation.primitive.name, layers.layer_of(equation), reason)
+        for rule, equation, reason in explainer.declined
+    )
+    return Explanation(explainer.platform, steps, tuple(declined))
 
 
 def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
@@ -194,7 +211,7 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     [('softmax', 'forward')]
 
     Returns:
-      The steps in program order, which print as a table. A long one is grouped.
+      The steps in program order, which print as a table. A long one is grouped. Under it
+      come the other rewrites that were not made, and why.
     """
-    of_arrays, arrays = over_arrays("explain", f, args, kwargs)
-    return Explanation(_default_platform(), steps_of(of_arrays, arrays))
+    return explanation_of(*over_arrays("explain", f, args, kwargs))

@@ -4,9 +4,7 @@ import pathlib
 import re
 from typing import Any
 
-from jax.extend import source_info_util
-
-from jaxops._core.hooks import JaxprEqn
+from jaxops._jax.core import JaxprEqn, source_info_util
 
 
 def _scopes(name_stack: str) -> list[str]:

@@ -4,7 +4,7 @@ import functools
 import re
 import sys
 
-from jaxops._core.hooks import JaxprEqn, Primitive, jaxprs_in_params
+from jaxops._jax.core import JaxprEqn, Primitive, jaxprs_in_params
 
 _CALLS = {
     "call_exported": "an exported function",

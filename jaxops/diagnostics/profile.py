@@ -135,7 +135,7 @@ def profile(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Profile:
         raise TypeError("profile: an argument is a ShapeDtypeStruct; pass arrays, or use explain.")
     arrays = jax.device_put(arrays)
     compiled = jax.jit(of_arrays).lower(*arrays).compile()
-    known = _instructions(compiled.as_text() or "", explain.steps_of(of_arrays, arrays))
+    known = _instructions(compiled.as_text() or "", explain.explanation_of(of_arrays, arrays))
     durations = []
 
     def run() -> None:

@@ -30,6 +30,16 @@ class Step:
     opaque: bool = False
 
 
+@dataclasses.dataclass(frozen=True)
+class DeclinedRule:
+    """A rewrite rule that found an `op` of its kind in a `layer`, and left it for this `reason`."""
+
+    rule: str
+    op: str
+    layer: str
+    reason: str
+
+
 def _runner(step: Step) -> str:
     return step.kernel or ("unknown" if step.opaque else "XLA")
 
@@ -55,7 +65,7 @@ def shapes_of(step: Step) -> str:
     return max(arrays, key=lambda array: math.prod(map(int, re.findall(r"[\[,](\d+)", array))))
 
 
-def some_layers(steps: Iterable[Step]) -> str:
+def some_layers(steps: Iterable[Step | DeclinedRule]) -> str:
     """The first name, from its last two parts, and how many others there are."""
     first, *others = dict.fromkeys(step.layer for step in steps)
     return "/".join(first.split("/")[-2:]) + f" and {len(others)} more" * bool(others)
@@ -72,6 +82,7 @@ class Explanation:
 
     platform: str
     steps: tuple[Step, ...]
+    declined: tuple[DeclinedRule, ...] = ()
 
     def __iter__(self) -> Iterator[Step]:
         return iter(self.steps)
@@ -83,9 +94,17 @@ class Explanation:
         return self.steps[index]
 
     def __repr__(self) -> str:
-        if not self.steps:
-            return "The function has no jaxops ops, convolutions or matrix products."
-        return self.table(grouped=len(self.steps) > _LONGEST)
+        text = "The function has no jaxops ops, convolutions or matrix products."
+        if self.steps:
+            text = self.table(grouped=len(self.steps) > _LONGEST)
+        groups = collections.defaultdict(list)
+        for each in self.declined:
+            groups[each.rule, each.op, each.reason].append(each)
+        rows = [
+            (rule, op, str(len(d)), some_layers(d), why) for (rule, op, why), d in groups.items()
+        ]
+        heading = "rule not applied", "op", "times", "layers", "why"
+        return f"{text}\n\n{table([heading, *rows])}" if rows else text
 
     def table(self, grouped: bool = False) -> str:
         """A row for each step, or for all the steps that run the same way."""

@@ -1,0 +1,1 @@
+"""Runs unmodified JAX code on our kernels: `accelerate`, `enable` and `freeze`."""

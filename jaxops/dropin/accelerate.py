@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import jax
 
 from jaxops._core import memory
-from jaxops.dropin import lowering, modules, tagging
+from jaxops._graph import tagging
+from jaxops.dropin import lowering, modules
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 

@@ -10,9 +10,8 @@ picks the one that JAX's gradient rules started from.
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,18 +22,25 @@ from jaxops._core import checks
 from jaxops._core.parameters import ConvGeometry
 from jaxops._core.window import WindowAxis
 from jaxops._framework.bilinear import OPERANDS
+from jaxops._graph.rewriting import require
 from jaxops.ops.conv_transpose import adjoint_kernel, fitted_axis
 from jaxops.primitives.conv import CONVOLUTION, for_channels_first
 
 Ints = tuple[int, ...]
 
-_MOST_COPIES = 4  # of an equation's own arrays, that a reading may need as scratch
+_MAX_COPIES = 4  # of an equation's own arrays, that a reading may need as scratch
 
 
 @dataclasses.dataclass(frozen=True)
-class _Equation:
-    """Its methods take `(N, *spatial, C)` and `(*window, I, O)`, and give `(N, *size, O)`."""
+class ConvCall:
+    """A function of the equation's operands, which runs the method named `reading`.
 
+    Those methods take `(N, *spatial, C)` and `(*window, I, O)`, and give `(N, *size, O)`.
+    """
+
+    reading: str
+    numbers: Any
+    dtype: np.dtype
     size: Ints
     strides: Ints
     lows: Ints
@@ -46,7 +52,18 @@ class _Equation:
     channels_first: bool
     implementation: checks.Implementation
 
-    def _call(
+    def __call__(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        (batch, features, *spatial), (outputs, inputs, *window), out_spec = self.numbers
+        with jax.numpy_dtype_promotion("standard"):
+            wide = jnp.promote_types(lhs.dtype, self.dtype)
+        out = getattr(self, self.reading)(
+            jnp.transpose(lhs, (batch, *spatial, features)).astype(wide),
+            jnp.transpose(rhs, (*window, inputs, outputs)).astype(wide),
+        )
+        order = (out_spec[0], *out_spec[2:], out_spec[1])
+        return jnp.transpose(out, np.argsort(order).tolist()).astype(self.dtype)
+
+    def _bind(
         self,
         face: str,
         *operands: jax.Array,
@@ -87,7 +104,7 @@ class _Equation:
 
     def forward(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         lhs = self._spread(lhs)
-        return self._call(
+        return self._bind(
             "dy",
             lhs,
             rhs,
@@ -101,7 +118,7 @@ class _Equation:
     def input_gradient(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         """`lhs` is dy. Strides, which no gradient has, are taken from the result."""
         axes = _axes(rhs.shape[:-2], self.lhs_dilation, self.rhs_dilation)
-        dx = self._call(
+        dx = self._bind(
             "x",
             lhs,
             adjoint_kernel(rhs, self.feature_groups),
@@ -132,7 +149,7 @@ class _Equation:
         exchanged = math.prod(self.lhs_dilation) > 1 and _all_one(self.rhs_dilation)
         x, dy = (dy, x) if exchanged else (self._spread(x), dy)
         axes = _axes(self.size, self.lhs_dilation if exchanged else self.rhs_dilation, self.strides)
-        dw = self._call(
+        dw = self._bind(
             "w",
             x,
             dy,
@@ -157,57 +174,40 @@ def _mirrored(axes: Sequence[WindowAxis], lows: Ints) -> list[int]:
     return [axis.extent - 1 - low for axis, low in zip(axes, lows, strict=True)]
 
 
-def _reading(equation: _Equation, numbers: Any, taps: Ints) -> Callable[..., jax.Array]:
+def _reading(params: Mapping[str, Any], taps: Ints, size: Ints) -> str:
     """JAX's gradient rules leave their mark in the dimension numbers, by swapping two axes."""
-    lhs_spec, rhs_spec, _ = numbers
+    lhs_spec, rhs_spec, _ = params["dimension_numbers"]
     batch_after_features = lhs_spec[0] > lhs_spec[1]
-    rhs_is_an_image = lhs_spec == rhs_spec or math.prod(taps) > math.prod(equation.size)
-    if equation.batch_groups > 1 or (batch_after_features and rhs_is_an_image):
-        return equation.kernel_gradient
-    spread, strided = math.prod(equation.lhs_dilation), math.prod(equation.strides)
+    rhs_is_an_image = lhs_spec == rhs_spec or math.prod(taps) > math.prod(size)
+    if params["batch_group_count"] > 1 or (batch_after_features and rhs_is_an_image):
+        return "kernel_gradient"
+    spread, strided = math.prod(params["lhs_dilation"]), math.prod(params["window_strides"])
     swapped_kernel = rhs_spec[:2] in ((1, 0), (len(taps), len(taps) + 1))  # IOHW or HWOI
-    if spread > strided or (swapped_kernel and strided == 1):
-        return equation.input_gradient
-    return equation.forward
+    return "input_gradient" if spread > strided or (swapped_kernel and strided == 1) else "forward"
 
 
-def _largest_array(equation: _Equation, reading: Any, lhs: Any, result: Any, size: Ints) -> int:
+def _largest_array(call: ConvCall, lhs: Any, result: Any, size: Ints) -> int:
     """The values in the spread operand, or in the result before its strides, if either is made."""
 
     def spread(aval: Any, size: Ints, steps: Ints) -> int:
         places = math.prod((n - 1) * step + 1 for n, step in zip(size, steps, strict=True))
         return aval.size // math.prod(size) * places
 
-    if reading == equation.input_gradient:
-        return spread(result, equation.size, equation.strides)
-    if reading == equation.kernel_gradient and _all_one(equation.rhs_dilation):
+    if call.reading == "input_gradient":
+        return spread(result, call.size, call.strides)
+    if call.reading == "kernel_gradient" and _all_one(call.rhs_dilation):
         return 0
-    return spread(lhs, size, equation.lhs_dilation)
+    return spread(lhs, size, call.lhs_dilation)
 
 
-def _run(
-    reading: Callable[..., jax.Array], numbers: Any, dtype: np.dtype, lhs: Any, rhs: Any
-) -> jax.Array:
-    (batch, features, *spatial), (outputs, inputs, *window), out_spec = numbers
-    with jax.numpy_dtype_promotion("standard"):
-        wide = jnp.promote_types(lhs.dtype, dtype)
-    out = reading(
-        jnp.transpose(lhs, (batch, *spatial, features)).astype(wide),
-        jnp.transpose(rhs, (*window, inputs, outputs)).astype(wide),
-    )
-    order = (out_spec[0], *out_spec[2:], out_spec[1])
-    return jnp.transpose(out, np.argsort(order).tolist()).astype(dtype)
-
-
-def replacement(
+def plan(
     avals: Sequence[Any],
     result: Any,
     params: Mapping[str, Any],
     implementation: checks.Implementation = None,
-) -> Callable[..., jax.Array] | str:
-    """A function of the equation's two operands, or the reason that no kernel serves it."""
-    lhs, rhs = avals
-    numbers = params["dimension_numbers"]
+) -> ConvCall:
+    """It declines if no kernel serves the equation."""
+    (lhs, rhs), numbers = avals, params["dimension_numbers"]
     sizes = [
         tuple(aval.shape[axis] for axis in spec[2:])
         for aval, spec in zip((lhs, rhs, result), numbers, strict=True)
@@ -216,20 +216,19 @@ def replacement(
     lows = tuple(low for low, _ in params["padding"])
     extents = [n for group in (*sizes, *steps, lows) for n in group]
     for aval in (lhs, rhs, result):
-        if aval.dtype not in checks.CONVOLUTION_TYPES:
-            return f"no convolution kernel takes {aval.dtype}"
-        if 0 in aval.shape:
-            return "an operand or the result is empty"
-    if not 1 <= len(lows) <= 3:
-        return f"it has {len(lows)} spatial axes, and the kernels take 1 to 3"
-    if not all(map(checks.is_integer, extents)):
-        return "its spatial sizes are symbolic"
-    if any(abs(n) > checks.MAX_EXTENT for n in extents) or min(map(min, steps)) < 1:
-        return "its sizes or steps are out of the kernels' range"
+        require(aval.dtype in checks.CONVOLUTION_TYPES, f"no convolution kernel takes {aval.dtype}")
+        require(0 not in aval.shape, "an operand or the result is empty")
+    require(1 <= len(lows) <= 3, f"it has {len(lows)} spatial axes, and the kernels take 1 to 3")
+    require(all(map(checks.is_integer, extents)), "its spatial sizes are symbolic")
+    in_range = all(abs(n) <= checks.MAX_EXTENT for n in extents) and min(map(min, steps)) >= 1
+    require(in_range, "its sizes or steps are out of the kernels' range")
     size, strides, lows, lhs_dilation, rhs_dilation = (
         tuple(map(int, group)) for group in (sizes[2], steps[0], lows, *steps[1:])
     )
-    equation = _Equation(
+    call = ConvCall(
+        _reading(params, sizes[1], size),
+        numbers,
+        result.dtype,
         size,
         strides,
         lows,
@@ -242,12 +241,10 @@ def replacement(
         tuple(numbers[0][2:]) == tuple(range(2, lhs.ndim)),
         implementation,
     )
-    reading = _reading(equation, numbers, sizes[1])
     own = lhs.size + rhs.size + result.size
-    may_decline = implementation is None and checks.is_integer(own)
-    if (
-        may_decline
-        and _largest_array(equation, reading, lhs, result, sizes[0]) > _MOST_COPIES * own
-    ):
-        return "it both spreads and strides, and the kernels would have to store the gaps"
-    return functools.partial(_run, reading, numbers, result.dtype)
+    if implementation is None and checks.is_integer(own):
+        require(
+            _largest_array(call, lhs, result, sizes[0]) <= _MAX_COPIES * own,
+            "it both spreads and strides, and the kernels would have to store the gaps",
+        )
+    return call

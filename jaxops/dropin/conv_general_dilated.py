@@ -10,8 +10,9 @@ from jax.typing import DTypeLike
 
 from jaxops._core import checks
 from jaxops._core.checks import Implementation
+from jaxops._framework import placement
+from jaxops._graph.rewriting import Declined
 from jaxops.dropin import conv_equation
-from jaxops.dropin.result_type import with_type
 
 _OP = "conv_general_dilated"
 
@@ -55,13 +56,16 @@ def conv_general_dilated(
     equations = jax.make_jaxpr(on_xla)(lhs, rhs).eqns
     (equation,) = (e for e in equations if e.primitive is jax.lax.conv_general_dilated_p)
     avals, result = [v.aval for v in equation.invars], equation.outvars[0].aval
-    found = conv_equation.replacement(avals, result, equation.params, implementation)
-    if callable(found):
-        with jax.named_scope(f"jaxops.{_OP}"):
-            return with_type(result, found)(jnp.asarray(lhs), jnp.asarray(rhs))
-    if implementation == "native" and result.size != 0:
-        raise NotImplementedError(
-            f"{_OP}: implementation='native' cannot be met: {found}. "
-            "Pass implementation=None to use plain JAX there."
-        )
-    return on_xla(lhs, rhs)
+    try:
+        call = conv_equation.plan(avals, result, equation.params, implementation)
+    except Declined as reason:
+        if implementation == "native" and result.size != 0:
+            raise NotImplementedError(
+                f"{_OP}: implementation='native' cannot be met: {reason}. "
+                "Pass implementation=None to use plain JAX there."
+            ) from None
+        return on_xla(lhs, rhs)
+    # XLA places what is in between, since the call's reshapes may cut a sharded axis.
+    placed = placement.automatically(lambda *operands: [call(*operands)], [result])
+    with jax.named_scope(f"jaxops.{_OP}"):
+        return placed(jnp.asarray(lhs), jnp.asarray(rhs))[0]

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxops._core.activations import Activation
-from jaxops._core.hooks import Primitive
 from jaxops._framework import derivatives
 from jaxops._framework.declaration import BATCH, always, like_first
 from jaxops._framework.factory import declare
+from jaxops._jax.core import Primitive
 from jaxops.primitives.real_rows import over_real_rows
 from jaxops.reference import activation as reference
 

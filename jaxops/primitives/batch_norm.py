@@ -32,12 +32,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._core.accumulate import wide_type
-from jaxops._core.hooks import Primitive, ad
 from jaxops._core.parameters import Form
 from jaxops._framework import derivatives
 from jaxops._framework.declaration import BATCH, WHOLE, Role, Roles, like_first
 from jaxops._framework.derivatives import is_zero
 from jaxops._framework.factory import declare
+from jaxops._jax.core import Primitive, ad
 from jaxops.primitives import activation as activations
 from jaxops.reference import batch_norm as reference
 

@@ -14,12 +14,12 @@ import jax
 import numpy as np
 
 from jaxops._core import checks
-from jaxops._core.hooks import Shaped
 from jaxops._core.parameters import ConvGeometry, Epilogue, RaggedGeometry
 from jaxops._framework import planning
 from jaxops._framework.bilinear import Convolution
 from jaxops._framework.declaration import BATCH, WHOLE
 from jaxops._framework.factory import DECLARATIONS, declare
+from jaxops._jax.core import Shaped
 from jaxops.primitives import activation as activations
 from jaxops.primitives import epilogue as epilogues
 from jaxops.reference import conv as reference

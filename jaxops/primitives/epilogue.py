@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxops._core.activations import Activation
-from jaxops._core.hooks import ad, dce_rules
 from jaxops._framework import derivatives
 from jaxops._framework.declaration import BATCH, WHOLE, Role, like_first
 from jaxops._framework.factory import declare
+from jaxops._jax.core import ad, dce_rules
 from jaxops.primitives import activation as activations
 from jaxops.reference import epilogue as reference
 

@@ -4,10 +4,10 @@ after every transformation, so they need no derivatives.
 Arrays are `(E, slices, rows, columns)`, with 1 where they are broadcast or summed.
 """
 
-from jaxops._core.hooks import ShapedArray
 from jaxops._core.programs import FusedLoop
 from jaxops._framework.declaration import BATCH, WHOLE, Roles
 from jaxops._framework.factory import declare
+from jaxops._jax.core import ShapedArray
 from jaxops.reference import fused_loop as reference
 
 

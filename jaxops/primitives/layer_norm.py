@@ -16,11 +16,11 @@ from typing import Any
 
 import jax
 
-from jaxops._core.hooks import ad
 from jaxops._core.parameters import Form
 from jaxops._framework import derivatives
 from jaxops._framework.declaration import BATCH, WHOLE, Role, like_first
 from jaxops._framework.factory import declare
+from jaxops._jax.core import ad
 from jaxops.primitives.batch_norm import attributes
 from jaxops.reference import layer_norm as reference
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import jax
 
-from jaxops._core.hooks import Operand, Primitive, Tangent
 from jaxops._core.parameters import LrnParameters
 from jaxops._framework import derivatives
 from jaxops._framework.declaration import BATCH, like_first
 from jaxops._framework.factory import declare
+from jaxops._jax.core import Operand, Primitive, Tangent
 from jaxops.primitives.real_rows import over_real_rows
 from jaxops.reference import lrn as reference
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import jax
 
-from jaxops._core.hooks import Operand, Shaped, Tangent, ad
 from jaxops._core.parameters import Matching
 from jaxops._framework.declaration import WHOLE, Results
 from jaxops._framework.derivatives import define_jvp, is_zero, total
 from jaxops._framework.factory import declare
+from jaxops._jax.core import Operand, Shaped, Tangent, ad
 from jaxops.primitives.resize import max_size_attribute
 from jaxops.reference import match_matrix as reference
 

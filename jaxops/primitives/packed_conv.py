@@ -7,10 +7,10 @@ they have no derivatives and no twins. `ffi/common/calls/` lists their operands.
 import dataclasses
 from typing import Any, NoReturn
 
-from jaxops._core.hooks import Primitive, Shaped
 from jaxops._core.parameters import ConvGeometry, Epilogue
 from jaxops._framework.declaration import BATCH, WHOLE, Roles
 from jaxops._framework.factory import DECLARATIONS, declare
+from jaxops._jax.core import Primitive, Shaped
 from jaxops.primitives.conv import conv_p
 from jaxops.primitives.var_conv import var_conv_p
 

@@ -17,11 +17,11 @@ from typing import Any
 
 import jax
 
-from jaxops._core.hooks import Primitive
 from jaxops._core.parameters import PoolGeometry
 from jaxops._framework import derivatives
 from jaxops._framework.declaration import BATCH, WHOLE, Direction, Roles
 from jaxops._framework.factory import declare
+from jaxops._jax.core import Primitive
 from jaxops.primitives.var_im2col import window_attributes
 from jaxops.reference import pool as reference
 from jaxops.reference.pool import Geometry

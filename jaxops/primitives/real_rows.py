@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 
-from jaxops._core.hooks import Primitive
 from jaxops._framework.declaration import WHOLE, like_first
 from jaxops._framework.factory import DECLARATIONS, declare
+from jaxops._jax.core import Primitive
 from jaxops.reference import real_rows as reference
 
 

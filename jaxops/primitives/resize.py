@@ -15,11 +15,11 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxops._core.accumulate import wide_type
-from jaxops._core.hooks import Primitive, ShapedArray
 from jaxops._core.parameters import Bounds, DenseResizing, Interpolation, RaggedResizing, Resizing
 from jaxops._framework import derivatives
 from jaxops._framework.declaration import BATCH, WHOLE, Roles
 from jaxops._framework.factory import declare
+from jaxops._jax.core import Primitive, ShapedArray
 from jaxops.reference import resize as reference
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._core.hooks import Jaxpr, JaxprEqn, dce_jaxpr, jaxprs_in_params
+from jaxops._jax.core import Jaxpr, JaxprEqn, dce_jaxpr, jaxprs_in_params
 
 _ROWS = 7919
 _PURE_PACKAGES = [

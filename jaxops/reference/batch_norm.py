@@ -52,7 +52,7 @@ class Rows:
         return segment_total(values, self._image, len(self.counts) + 1)[:-1]
 
 
-class _Point:
+class _BatchNormInputs:
     """The operands at which the op is evaluated, with spare rows kept out of every derivative."""
 
     def __init__(self, form: Form, x: jax.Array, *operands: jax.Array) -> None:
@@ -86,13 +86,13 @@ def moments(x: jax.Array, *counts: jax.Array, form: Form) -> tuple[jax.Array, ..
 
 
 def apply(*operands: jax.Array, form: Form) -> jax.Array:
-    at = _Point(form, *operands)
+    at = _BatchNormInputs(form, *operands)
     z = at.z if at.extra is None else at.z + at.extra
     return at.real(activations.forward(z, activation=form.activation)).astype(at.dtype)
 
 
 def sums(dy: jax.Array, *context: jax.Array, form: Form) -> list[jax.Array]:
-    at = _Point(form, *context)
+    at = _BatchNormInputs(form, *context)
     dz = at.sloped(dy)
     return [at.total(dz), at.total(dz * at.centred)] + [dz.astype(at.dtype)] * form.residual
 
@@ -100,7 +100,7 @@ def sums(dy: jax.Array, *context: jax.Array, form: Form) -> list[jax.Array]:
 def spread(
     base: jax.Array, shift: jax.Array, tilt: jax.Array, *context: jax.Array, form: Form
 ) -> jax.Array:
-    at = _Point(form, *context)
+    at = _BatchNormInputs(form, *context)
     change = at.spread(shift) + at.spread(tilt) * at.centred
     dy = at.sloped(_widen(base) + change) if form.residual else _widen(base) + at.sloped(change)
     return dy.astype(at.dtype)
@@ -109,7 +109,7 @@ def spread(
 def gradient(
     dy: jax.Array, shift: jax.Array, tilt: jax.Array, *context: jax.Array, form: Form, coupled: bool
 ) -> jax.Array:
-    at = _Point(form, *context)
+    at = _BatchNormInputs(form, *context)
     dx = at.sloped(dy) * at.factor
     if coupled:
         dx += at.spread(shift) + at.spread(tilt) * at.centred
@@ -117,7 +117,7 @@ def gradient(
 
 
 def tangent(dx: jax.Array, *context: jax.Array, form: Form, coupled: bool) -> list[jax.Array]:
-    at = _Point(form, *context)
+    at = _BatchNormInputs(form, *context)
     dx = at.real(dx)
     moved = (
         [at.total(dx), at.total(dx * at.centred)] if coupled else [jnp.zeros_like(context[1])] * 2

@@ -23,7 +23,7 @@ def _centred(values: jax.Array) -> jax.Array:
     return (values - level) - _mean(values - level)
 
 
-class _Point:
+class _LayerNormInputs:
     """The operands at which the op is evaluated, with spare rows kept out of every derivative."""
 
     def __init__(self, form: Form, epsilon: float, x: jax.Array, *operands: jax.Array) -> None:
@@ -47,19 +47,19 @@ class _Point:
 
 
 def forward(*context: jax.Array, form: Form, epsilon: float) -> jax.Array:
-    at = _Point(form, epsilon, *context)
+    at = _LayerNormInputs(form, epsilon, *context)
     return at.rows.real(activations.forward(at.z, activation=form.activation)).astype(at.dtype)
 
 
 def tangent(dx: jax.Array, *rest: jax.Array, form: Form, epsilon: float) -> jax.Array:
-    at = _Point(form, epsilon, *rest[2 + form.residual :])
+    at = _LayerNormInputs(form, epsilon, *rest[2 + form.residual :])
     dscale, dbias = map(at.rows.spread, rest[:2])
     dz = at.projected(at.rows.real(dx)) * at.scale + at.normal * dscale + dbias
     return at.sloped(dz + at.rows.real(rest[2]) if form.residual else dz).astype(at.dtype)
 
 
 def gradient(dy: jax.Array, *context: jax.Array, form: Form, epsilon: float) -> list[jax.Array]:
-    at = _Point(form, epsilon, *context)
+    at = _LayerNormInputs(form, epsilon, *context)
     dz = at.sloped(at.rows.real(dy))
     dx = at.projected(dz * at.scale).astype(at.dtype)
     sums = map(at.rows.total, (dz * at.normal, dz))

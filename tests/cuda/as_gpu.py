@@ -11,11 +11,11 @@ import pytest
 
 import jaxops
 from jaxops._core import native
-from jaxops._core.hooks import mlir
 from jaxops._framework import custom_call, lowering
 from jaxops._framework.factory import DECLARATIONS
+from jaxops._jax.core import mlir
 from jaxops.dropin import lowering as dropin
-from jaxops.dropin.freezing.program import Program
+from jaxops.dropin.freezing.program import FrozenProgram
 from tests.cuda.emulator import Emulator
 
 
@@ -50,10 +50,9 @@ def _decide_as_on_cuda(patch):
     for primitive, declaration in DECLARATIONS.items():
         rule = functools.partial(lowering._lower, primitive, declaration, "cuda")
         mlir.register_lowering(primitive, rule, platform="cpu")
-    replacement, rewritten, form = dropin.replacement, dropin.rewritten, Program.form
-    patch.setattr(dropin, "replacement", lambda *args: replacement(*args[:-1], "cuda"))
+    rewritten, variant = dropin.rewritten, FrozenProgram.variant
     patch.setattr(dropin, "rewritten", lambda jaxpr, _, n: rewritten(jaxpr, ["cuda"], n))
-    patch.setattr(Program, "form", lambda self, _, devices: form(self, ["cuda"], devices))
+    patch.setattr(FrozenProgram, "variant", lambda self, _, n: variant(self, ["cuda"], n))
     explain = importlib.import_module("jaxops.diagnostics.explain")
     patch.setattr(explain, "_default_platform", lambda: "cuda")
 

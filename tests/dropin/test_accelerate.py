@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 import jaxops
-from jaxops.dropin.lowering_hook import wrap_lowering
+from jaxops._jax.lowering import wrap_lowering
 from tests.dropin.compare import assert_accelerated
 from tests.support import assert_close, kernel_runs, normal, on_cpu, targets
 

@@ -10,7 +10,6 @@ import pytest
 from flax import nnx
 
 import jaxops
-from jaxops.dropin.replaceable import replacement
 from tests.dropin.compare import assert_accelerated, with_gradients
 from tests.support import assert_close, normal, on_cpu, targets
 
@@ -141,9 +140,8 @@ def test_xla_runs_what_no_kernel_serves(rng, dtype, rank, reason):
                 np.testing.assert_array_equal(function(x, kernel), theirs(x, kernel), strict=True)
         with pytest.raises(NotImplementedError, match=reason):
             ours(x, kernel, implementation="native")
-        (equation,) = jax.make_jaxpr(theirs)(x, kernel).eqns
-        avals = [variable.aval for variable in equation.invars]
-        assert reason in replacement(equation.primitive, avals, equation.params, "cpu")
+        (step,) = jaxops.explain(jaxops.accelerate(theirs), x, kernel)
+        assert reason in step.reason or not on_cpu()
 
 
 def test_errors_are_those_of_lax():

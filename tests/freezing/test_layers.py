@@ -101,8 +101,8 @@ def test_dense_layers_in_any_arrangement(rng):
     ids=str,
 )
 def test_inverted_residual_blocks_run_in_bands(window, rng, monkeypatch):
-    monkeypatch.setattr("jaxops.dropin.freezing.chains._LEAST_LINK", 1)
-    monkeypatch.setattr("jaxops.dropin.worthwhile.LEAST_LOOP", 512)
+    monkeypatch.setattr("jaxops.dropin.freezing.chains._MIN_LINK", 1)
+    monkeypatch.setattr("jaxops.dropin.cost_model.MIN_LOOP", 512)
     expand, project = normed(rng, 3, 1, 12, 40), normed(rng, 1, 1, 40, 12)
     same, spatial = normed(rng, 3, 3, 1, 40), normed(rng, 3, 3, 1, 40, **window)
     excite = draw(rng, 40, 40)

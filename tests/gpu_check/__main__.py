@@ -51,6 +51,7 @@ class Check:
         facts |= {"journal": self.journal, "hang_seconds": TEST_HANG_SECONDS * self.patience}
         for_plugin.write_text(json.dumps(facts))
         own = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONUNBUFFERED": "1"}
+        own |= {"PYTHONPATH": str(steps.TREE)}  # for the scripts that tests start
         own |= {"HF_HUB_OFFLINE": "1", "JAXOPS_GPU_CHECK_JOB": str(for_plugin)}
         if self.journal.rehearsal:
             own |= {"JAX_PLATFORMS": "cpu", "JAXOPS_CUDA_BUILD": str(steps.OBJECTS)}

@@ -2,7 +2,7 @@
 
 import collections
 
-MOST_FAILURES = 20  # listed for one job
+MAX_FAILURES = 20  # listed for one job
 
 
 def outcome_of(results):
@@ -26,7 +26,7 @@ def describe(step, job, results, sources):
     took = f"{whole.seconds:4.0f} s" if whole else ""
     head = f"{step.name:<10} {job:<23} {outcome_of(results):<7} {took:<6}  {', '.join(notes)}"
     failures = [f"    {r.test}: {r.detail}" for r in tests if r.outcome == "FAILED"]
-    return "\n".join([head.rstrip(), *failures[:MOST_FAILURES]])
+    return "\n".join([head.rstrip(), *failures[:MAX_FAILURES]])
 
 
 def summarize(steps, journal):

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from jaxops import _cpu
-from jaxops._core.hooks import jaxprs_in_params
 from jaxops._framework.custom_call import ffi_attributes
 from jaxops._framework.factory import DECLARATIONS
+from jaxops._jax.core import jaxprs_in_params
 from tests.transforms.stored import ranks
 from tests.transforms.stored.function import every_direction, example_inputs
 

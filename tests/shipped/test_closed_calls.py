@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._core.hooks import CLOSED_CALLS
 from tests.lifting import looping
 from tests.support import assert_close, normal
 
@@ -38,7 +37,9 @@ def _layer(kernel, x):
 )
 def test_a_convolution_inside_joins_the_bias_outside(rng, drop_in, calls):
     kernel, x = normal(rng, 3, 3, 16, 32), normal(rng, 2, 48, 48, 16)
-    assert set(CLOSED_CALLS) & {e.primitive.name for e in jax.make_jaxpr(_layer)(kernel, x).eqns}
+    assert {"closed_call", "eval_jaxpr"} & {
+        e.primitive.name for e in jax.make_jaxpr(_layer)(kernel, x).eqns
+    }
     f, before = getattr(jaxops, drop_in)(lambda x: _layer(kernel, x)), jaxops.native_calls()
     assert_close(jax.jit(f)(x), _layer(kernel, x))
     assert set(jaxops.native_calls() - before) == calls

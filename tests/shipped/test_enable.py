@@ -10,7 +10,7 @@ from jax._src.interpreters import mlir
 from jax.experimental import checkify, serialize_executable
 
 import jaxops
-from jaxops.dropin.rewriting import passes
+from jaxops.dropin import passes
 from tests.support import assert_close, enabled
 from tests.transforms.processes import python
 
@@ -148,7 +148,7 @@ def test_a_compiled_function_can_be_costed_and_stored(expected):
 
 
 def test_a_fault_in_a_rewrite_is_reported_and_the_program_runs(expected, monkeypatch):
-    monkeypatch.setattr(passes, "rewritten", lambda *_: 1 / 0)
+    monkeypatch.setattr(passes, "inline", lambda *_: 1 / 0)
     with enabled(), pytest.warns(UserWarning, match="rewriting it raised ZeroDivisionError"):
         assert_close(fresh_jit(layer)(X, KERNEL), expected)
 

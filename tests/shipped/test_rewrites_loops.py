@@ -155,7 +155,7 @@ def test_only_a_sum_about_its_own_mean_loses_its_factor():
 
 def test_a_loop_that_is_too_large_gives_up_alone(monkeypatch):
     """The others must then read its values, or the gradient would find no maximum among them."""
-    monkeypatch.setattr(fuse, "MOST_VALUES", 24)
+    monkeypatch.setattr(fuse, "MAX_VALUES", 24)
 
     def f(x, z):
         def peaks(z):

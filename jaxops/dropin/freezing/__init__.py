@@ -1,1 +1,1 @@
-"""`freeze`: does once, for inference, all the work that depends only on the weights."""
+"""The further passes of `freeze`, which can use the values of a model's weights."""

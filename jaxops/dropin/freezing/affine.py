@@ -1,28 +1,27 @@
-"""Steps that scale and shift each channel, as a batch norm does in inference, fold into the product
-before them: its kernel takes the scale, and one addition remains.
+"""Batch-norm folding: a scale and shift for each channel fold into the product before them.
 
-Each weight is rounded once more. `scaling.py` says where that would do harm.
+Its kernel takes the scale, and one addition remains. Each weight is rounded once more, and
+`scaling.py` says where that would do harm.
 """
 
-import dataclasses
-import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxops._core.hooks import Atom, JaxprEqn, Var, type_of
 from jaxops._core.parameters import Epilogue
+from jaxops._graph import moves, views
+from jaxops._graph.atoms import is_static
+from jaxops._graph.constants import Constants
+from jaxops._graph.patterns import Op
+from jaxops._graph.rewriting import Match, Replacement, require, rule
+from jaxops._graph.views import View
+from jaxops._jax.core import JaxprEqn, Primitive, Var, type_of
 from jaxops.dropin.freezing import scaling
-from jaxops.dropin.freezing.constants import Constants
-from jaxops.dropin.rewriting.function import Replacement, is_static
-from jaxops.dropin.rules.memory_order import Bound
-from jaxops.dropin.rules.plain_products import names_algorithm
+from jaxops.dropin.rules import products
 from jaxops.primitives.conv import conv_p
 from jaxops.primitives.var_conv import var_conv_p
 
-_KEEPING_ORDER = "reshape", "squeeze", "broadcast_in_dim", "slice", "copy", "convert_element_type"
 _STEPS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
 
 
@@ -34,68 +33,42 @@ class _Channels(NamedTuple):
     result_axis: int
 
 
-def _channels(equation: JaxprEqn, constants: Constants) -> _Channels | None:
-    name, params = equation.primitive.name, equation.params
-    if names_algorithm(equation):  # which would round the scaled kernel to a narrower type
-        return None
+def _channels(match: Match) -> _Channels | None:
+    equation, params, last = match.equation, match.params, type_of(match.result).ndim - 1
     if equation.primitive in (conv_p, var_conv_p):
-        kernel, result = type_of(equation.invars[1]), type_of(equation.outvars[0])
-        axis = 2 if params["geometry"].channels_first else result.ndim - 1
-        return _Channels(1, kernel.ndim - 1, axis) if params["epilogue"] == Epilogue() else None
-    if name == "conv_general_dilated":
-        numbers = params["dimension_numbers"]
+        axes = (
+            type_of(equation.invars[1]).ndim - 1,
+            2 if params["geometry"].channels_first else last,
+        )
+        return _Channels(1, *axes) if params["epilogue"] == Epilogue() else None
+    numbers = params["dimension_numbers"]
+    if equation.primitive.name == "conv_general_dilated":
         return _Channels(1, numbers.rhs_spec[0], numbers.out_spec[1])
-    if name == "dot_general" and not params["dimension_numbers"][1][0]:
-        side = int(equation.invars[1] in constants)
-        summed, rank = params["dimension_numbers"][0][side], type_of(equation.invars[side]).ndim
-        if free := [axis for axis in range(rank) if axis not in summed]:
-            last = type_of(equation.outvars[0]).ndim - 1
-            return _Channels(1, free[-1], last) if side else _Channels(0, free[0], 0)
-    return None
-
-
-def moved_axis(equation: JaxprEqn, axis: int) -> int | None:
-    """Where an operand's axis is in the result, if the equation only moves values and keeps it."""
-    if len(equation.invars) != 1 or len(equation.outvars) != 1:
+    side = int(equation.invars[1] in match.constants)
+    free = [a for a in range(type_of(equation.invars[side]).ndim) if a not in numbers[0][side]]
+    if not free or numbers[1][0]:
         return None
-    name = equation.primitive.name
-    if name == "transpose":
-        return list(equation.params["permutation"]).index(axis)
-    if name not in _KEEPING_ORDER or (equation.params.get("dimensions") and name == "reshape"):
-        return None
-    before, after = type_of(equation.invars[0]), type_of(equation.outvars[0])
-    if not is_static(equation.outvars[0]) or (before.size, before.dtype) != (
-        after.size,
-        after.dtype,
-    ):
-        return None
-    place = before.shape[axis], math.prod(before.shape[axis + 1 :])
-    places = [(size, math.prod(after.shape[i + 1 :])) for i, size in enumerate(after.shape)]
-    return places.index(place) if place in places else None
+    return _Channels(1, free[-1], last) if side else _Channels(0, free[0], 0)
 
 
 def _by_channel(value: np.ndarray, shape: tuple[int, ...], axis: int) -> np.ndarray | None:
     spread = np.broadcast_to(value, shape)
-    if any(
-        size > 1 and step
-        for i, (size, step) in enumerate(zip(shape, spread.strides, strict=True))
-        if i != axis
-    ):
+    if any(shape[i] > 1 and step for i, step in enumerate(spread.strides) if i != axis):
         return None
     return spread[tuple(slice(None) if i == axis else 0 for i in range(len(shape)))].astype(float)
 
 
 class _Affine(NamedTuple):
-    """`end` is `scale * moves(sums) + shift`, with the channels along `axis`.
+    """`end` is `scale * sums + shift`, with the channels along `axis`. `view` leads to the sums.
 
     `samples` has what the steps make of sums of -1, 0 and 1. The second row is the shift.
     """
 
     end: Var
+    view: View
     axis: int
     scale: np.ndarray
     samples: np.ndarray
-    moves: tuple[Bound, ...] = ()
     steps: int = 0
 
     @property
@@ -104,20 +77,24 @@ class _Affine(NamedTuple):
         return not np.any(np.signbit(self.samples) & (self.samples == 0))
 
     def then(self, equation: JaxprEqn, constants: Constants) -> "_Affine | None":
-        name, result, aval = equation.primitive.name, equation.outvars[0], type_of(self.end)
-        if (axis := moved_axis(equation, self.axis)) is not None:
-            move = Bound(equation.primitive, tuple(equation.params.items()))
-            return self._replace(end=result, axis=axis, moves=(*self.moves, move))
-        if name not in _STEPS or (
-            type_of(result).shape,
-            type_of(result).dtype,
-        ) != (aval.shape, aval.dtype):
+        name, (result,), before = equation.primitive.name, equation.outvars, type_of(self.end)
+        if (move := moves.permutation_of(equation)) is not None:
+            axis, view = moves.moved_axis(equation, self.axis), views.compose(move, self.view)
+            return (
+                None
+                if axis is None or view is None
+                else self._replace(end=result, view=view, axis=axis)
+            )
+        if name not in _STEPS or (type_of(result).shape, type_of(result).dtype) != (
+            before.shape,
+            before.dtype,
+        ):
             return None
         first = equation.invars[0] is self.end
-        other: Atom = equation.invars[first]
-        if other not in constants or (name == "div" and not first):
+        if equation.invars[first] not in constants or (name == "div" and not first):
             return None
-        if (value := _by_channel(constants.value(other), aval.shape, self.axis)) is None:
+        value = _by_channel(constants.value(equation.invars[first]), before.shape, self.axis)
+        if value is None:
             return None
         with np.errstate(all="ignore"):
             factor = {"mul": value, "div": 1 / value, "add": 1, "sub": 1 if first else -1}[name]
@@ -130,53 +107,51 @@ def along(vector: jax.Array, axis: int, ndim: int) -> jax.Array:
     return jax.lax.expand_dims(vector, [i for i in range(ndim) if i != axis])
 
 
-@dataclasses.dataclass(frozen=True)
-class _Folded:
-    product: Bound
-    channels: _Channels
-    moves: tuple[Bound, ...]
-    axis: int
+def _folded(
+    scale: jax.Array,
+    shift: jax.Array,
+    *given: jax.Array,
+    primitive: Primitive,
+    channels: _Channels,
+    write: tuple[View, tuple[int, ...], int],
+    **params: Any,
+) -> jax.Array:
+    """`write` has the view from the result to the sums, its shape, and its channels' axis."""
+    operands, (side, kernel_axis, _), (view, shape, axis) = list(given), channels, write
+    operands[side] *= along(scale, kernel_axis, operands[side].ndim)
+    (sums,) = jax.tree.leaves(primitive.bind(*operands, **params))
+    return views.gather(sums, view, shape) + along(shift, axis, len(shape))
 
-    def __call__(self, scale: jax.Array, shift: jax.Array, *given: jax.Array) -> jax.Array:
-        operands, (side, axis, _) = list(given), self.channels
-        operands[side] *= along(scale, axis, operands[side].ndim)
-        (y,) = jax.tree.leaves(self.product(*operands))
-        for move in self.moves:
-            y = move(y)
-        return y + along(shift, self.axis, y.ndim)
 
-
-def _fold(equation: JaxprEqn, constants: Constants) -> Replacement | None:
-    channels = _channels(equation, constants)
-    if channels is None or equation.invars[channels.operand] not in constants:
+@rule(Op((conv_p, var_conv_p, jax.lax.conv_general_dilated_p, jax.lax.dot_general_p)))
+def fold_scale_and_shift(match: Match) -> Replacement | None:
+    channels, constants, sums = _channels(match), match.constants, type_of(match.result)
+    if channels is None or (kernel := match.equation.invars[channels.operand]) not in constants:
         return None
-    (sums,), dtype = equation.outvars, type_of(equation.invars[channels.operand]).dtype
-    aval = type_of(sums)
-    if sums in constants or not is_static(sums) or not aval.size:
+    if match.result in constants or not is_static(match.result) or not sums.size:
         return None
-    if dtype != aval.dtype or dtype not in (np.float32, np.float64):
-        return None
-    count = aval.shape[channels.result_axis]
-    if type_of(equation.invars[channels.operand]).size == count:  # a lone product may be -0
-        return None
-    chain = [
-        _Affine(sums, channels.result_axis, np.ones(count), np.tile([[-1.0], [0], [1]], count))
-    ]
-    while len(users := constants.function.users_of(chain[-1].end)) == 1 and users[0]:
-        if not users[0].outvars or (further := chain[-1].then(users[0], constants)) is None:
+    count, dtype = sums.shape[channels.result_axis], type_of(kernel).dtype
+    start = np.ones(count), np.tile([[-1.0], [0], [1]], count)
+    chain = [_Affine(match.result, views.identity(sums.size), channels.result_axis, *start)]
+    for user in match.function.sole_users(match.result):
+        if (further := chain[-1].then(user, constants)) is None:
             break
         chain.append(further)
     found = next(prefix for prefix in reversed(chain) if prefix.keeps_signs)
-    if found.steps < 2 and np.all(found.scale == 1):
+    if found.steps < 2 and np.all(found.scale == 1):  # a bias, which is as folded as can be
         return None
-    kernel, shift = constants.value(equation.invars[channels.operand]), found.samples[1]
-    if not scaling.can_take(kernel, channels.kernel_axis, found.scale, shift):
-        return None
-    product = Bound(equation.primitive, tuple(equation.params.items()))
-    vectors = [constants.add(vector.astype(dtype)) for vector in (found.scale, shift)]
-    folded = _Folded(product, channels, found.moves, found.axis)
-    return Replacement(folded, [*vectors, *equation.invars], [found.end], origin=equation)
-
-
-def replacements(constants: Constants) -> Iterator[Replacement]:
-    return filter(None, (_fold(equation, constants) for equation in constants.function.equations))
+    is_wide = dtype == sums.dtype and dtype in (np.float32, np.float64)
+    require(is_wide, f"the scaled weights would be rounded to {dtype}")
+    products.check_precision(match.equation)
+    require(type_of(kernel).size > count, "it has one weight a channel, and a product may be -0")
+    scaling.check(constants.value(kernel), channels.kernel_axis, found.scale, found.samples[1])
+    return match.replace(
+        _folded,
+        *(match.function.add_weight(v.astype(dtype)) for v in (found.scale, found.samples[1])),
+        *match.equation.invars,
+        results=[found.end],
+        primitive=match.equation.primitive,
+        channels=channels,
+        write=(found.view, type_of(found.end).shape, found.axis),
+        **match.params,
+    )

@@ -1,49 +1,28 @@
-"""Joins a depthwise convolution with its neighbours, so that they share bands in the cache.
+"""Depth-first fusion: a depthwise convolution and its neighbours run a few lines at a time.
 
-A squeeze-and-excite block's two passes over the images join too: its sums the convolution before
-them, and its gate the one after.
+The arrays between them then stay in the cache. A squeeze-and-excite block's two passes over the
+images join too: its sums the convolution before them, and its gate the one after.
 """
 
-import dataclasses
 import math
-from collections.abc import Iterator
 
 import jax
 import numpy as np
 
-from jaxops._core.hooks import Atom, JaxprEqn, Var, type_of
 from jaxops._core.programs import Operation
-from jaxops.dropin.freezing.constants import Constants
-from jaxops.dropin.fusion import views
-from jaxops.dropin.fusion.graph import Graph, moves_values, rearrangement
-from jaxops.dropin.fusion.views import View
-from jaxops.dropin.rewriting.function import Replacement
+from jaxops._graph import moves, views
+from jaxops._graph.function import Function
+from jaxops._graph.patterns import Op
+from jaxops._graph.rewriting import Match, Replacement, rule
+from jaxops._graph.views import View
+from jaxops._jax.core import Atom, JaxprEqn, Var, type_of
+from jaxops.dropin import cost_model
+from jaxops.dropin.fusion.expressions import Expressions
 from jaxops.primitives.packed_conv import Stage, conv_chain_p, packed_conv_p
 
-# Values. Each band reads a kernel again, so it must stay in the second-level cache. So would an
-# array under the second limit, even without bands.
-_LARGEST_KERNEL, _LEAST_LINK = 1 << 16, 1 << 16
-
-
-@dataclasses.dataclass(frozen=True)
-class _Chain:
-    stages: tuple[Stage, ...]
-    x_shape: tuple[int, ...]
-    gate: bool
-    sums_shape: tuple[int, ...] | None
-
-    def __call__(self, x: jax.Array, *others: jax.Array) -> list[jax.Array]:
-        gate = [others[0].reshape(*self.x_shape[:2], -1)] if self.gate else []
-        y, *sums = conv_chain_p.bind(
-            x.reshape(self.x_shape),
-            *gate,
-            *others[self.gate :],
-            stages=self.stages,
-            gate=self.gate,
-            sums=self.sums_shape is not None,
-            implementation=None,
-        )
-        return [y, *(total.reshape(self.sums_shape) for total in sums)]
+# Values. Each band of lines reads a kernel again, so it must stay in the second-level cache. So
+# would an array under the second limit, even without bands.
+_LARGEST_KERNEL, _MIN_LINK = 1 << 16, 1 << 16
 
 
 def _algorithm(equation: JaxprEqn | None) -> str | None:
@@ -55,91 +34,99 @@ def _algorithm(equation: JaxprEqn | None) -> str | None:
     return packing.algorithm if fits and packing.algorithm in ("direct", "depthwise") else None
 
 
+def _stage_before(function: Function, stage: JaxprEqn) -> JaxprEqn | None:
+    """The one whose result is this one's x, and nothing else."""
+    x, (first, in_order) = type_of(stage.invars[0]), moves.sole_source(function, stage.invars[0])
+    if not first or not in_order or not _algorithm(first) or first.params["epilogue"].residual:
+        return None
+    return first if type_of(first.outvars[0]).shape == x.shape and x.size >= _MIN_LINK else None
+
+
+def _groups(function: Function) -> dict[JaxprEqn, list[JaxprEqn]]:
+    """Each chain's stages, by the first."""
+    free = dict.fromkeys(filter(_algorithm, function.equations))
+    before = {stage: first for stage in free if (first := _stage_before(function, stage))}
+    after, groups = {first: second for second, first in before.items()}, {}
+    for middle in list(free):
+        if _algorithm(middle) == "depthwise" and middle in free:
+            group = [e for e in (before.get(middle), middle, after.get(middle)) if e and e in free]
+            free = {stage: None for stage in free if stage not in group}
+            groups[group[0]] = group
+    return groups | {stage: [stage] for stage in free}
+
+
 def _by_image(images: Atom) -> View:
     _, count, *size, channels = type_of(images).shape
     return views.merged([(count, channels), (math.prod(size), 0), (channels, 1)])
 
 
-class _Finder:
-    def __init__(self, constants: Constants) -> None:
-        self.constants, self.function = constants, constants.function
-        self.graph = Graph(self.function)
-        self.stages = list(filter(_algorithm, self.function.equations))
-        self.before = {e: found for e in self.stages if (found := self._feeding(e))}
-        self.after = {first: second for second, first in self.before.items()}
-
-    def _feeding(self, equation: JaxprEqn) -> JaxprEqn | None:
-        """The stage whose result is this one's x, and nothing else."""
-        x, shape = equation.invars[0], type_of(equation.invars[0]).shape
-        view: View | None = views.identity(math.prod(shape))
-        while view and isinstance(x, Var) and len(self.function.users_of(x)) == 1:
-            producer = self.function.producers.get(x)
-            if producer and _algorithm(producer):
-                same = view == views.identity(math.prod(shape)) and type_of(x).shape == shape
-                is_link = same and math.prod(shape) >= _LEAST_LINK
-                return producer if is_link and not producer.params["epilogue"].residual else None
-            if producer is None or not moves_values(producer):
-                return None
-            (x,), view = producer.invars, views.compose(view, rearrangement(producer) or ())
+def _gated(x: Atom, function: Function, expressions: Expressions) -> list[Var] | None:
+    """The images and the gate that `x` is the product of, if it is needed nowhere else."""
+    whole = views.identity(type_of(x).size)
+    if not isinstance(x, Var) or x not in expressions.values or expressions.order_of(x) != whole:
         return None
-
-    def _gated(self, x: Atom) -> list[Var] | None:
-        """The images and the gate that `x` is the product of, if it is needed nowhere else."""
-        whole = views.identity(type_of(x).size)
-        if not isinstance(x, Var) or x not in self.graph.values or self.graph.order_of(x) != whole:
-            return None
-        node = self.graph.values[x].node
-        sources = {read.view: read.source for read in node.inputs if read.source}
-        if node.operation is not Operation.MULTIPLY or node.users or len(sources) != 2:
-            return None
-        images, gate = sources.get(whole), sources.get(_by_image(x))
-        if not images or not gate or any(type_of(v).dtype != np.float32 for v in (images, gate)):
-            return None
-        alone = sum(demand.node is node for demand in self.graph.demands.values()) == 1
-        return [images, gate] if alone and len(self.function.users_of(x)) == 1 else None
-
-    def _sums(self, y: Var) -> Var | None:
-        wanted = y, views.identity(type_of(y).size), _by_image(y)
-        sums = (demand for demand in self.graph.demands.values() if demand.is_sum)
-        return next(
-            (d.variable for d in sums if (d.node.source, d.node.view, d.view) == wanted), None
-        )
-
-    def _groups(self) -> Iterator[list[JaxprEqn]]:
-        free = dict.fromkeys(self.stages)
-        for middle in self.stages:
-            if _algorithm(middle) == "depthwise" and middle in free:
-                group = [
-                    e
-                    for e in (self.before.get(middle), middle, self.after.get(middle))
-                    if e and e in free
-                ]
-                for equation in group:
-                    del free[equation]
-                yield group
-        yield from ([equation] for equation in free)
-
-    def _stage(self, equation: JaxprEqn) -> tuple[Stage, list[Atom]]:
-        geometry, epilogue, packing = map(equation.params.get, ("geometry", "epilogue", "packing"))
-        operands = list(equation.invars[1:])
-        if not equation.params["epilogue"].bias:
-            channels = type_of(equation.outvars[0]).shape[-1]
-            operands.insert(1, self.constants.add(np.zeros((1, channels), np.float32)))
-        return Stage(geometry, epilogue, packing), operands  # type: ignore[arg-type]
-
-    def replacements(self) -> Iterator[Replacement]:
-        for group in self._groups():
-            x, (y,) = group[0].invars[0], group[-1].outvars
-            gated, sums = self._gated(x), self._sums(y)
-            if len(group) == 1 and not gated and not sums:
-                continue
-            stages, operands = zip(*map(self._stage, group), strict=True)
-            chain = _Chain(
-                stages, type_of(x).shape, bool(gated), type_of(sums).shape if sums else None
-            )
-            inputs = [*(gated or (x,)), *(atom for own in operands for atom in own)]
-            yield Replacement(chain, inputs, [y, sums] if sums else [y], origin=group[0])
+    node = expressions.values[x].node
+    sources = {read.view: read.source for read in node.inputs if read.source}
+    if node.operation is not Operation.MULTIPLY or node.users or len(sources) != 2:
+        return None
+    images, gate = sources.get(whole), sources.get(_by_image(x))
+    if not images or not gate or any(type_of(v).dtype != np.float32 for v in (images, gate)):
+        return None
+    alone = sum(buffer.node is node for buffer in expressions.buffers.values()) == 1
+    return [images, gate] if alone and function.is_used_once(x) else None
 
 
-def replacements(constants: Constants) -> Iterator[Replacement]:
-    return _Finder(constants).replacements()
+def _sums(y: Var, expressions: Expressions) -> Var | None:
+    wanted = y, views.identity(type_of(y).size), _by_image(y)
+    sums = (buffer for buffer in expressions.buffers.values() if buffer.is_sum)
+    return next((b.variable for b in sums if (b.node.source, b.node.view, b.view) == wanted), None)
+
+
+def _run(
+    x: jax.Array,
+    *others: jax.Array,
+    stages: tuple[Stage, ...],
+    gate: bool,
+    x_shape: tuple[int, ...],
+    sums_shape: tuple[int, ...] | None,
+) -> list[jax.Array]:
+    gates = [others[0].reshape(*x_shape[:2], -1)] if gate else []
+    y, *sums = conv_chain_p.bind(
+        x.reshape(x_shape),
+        *gates,
+        *others[gate:],
+        stages=stages,
+        gate=gate,
+        sums=sums_shape is not None,
+        implementation=None,
+    )
+    return [y, *(total.reshape(sums_shape) for total in sums)]
+
+
+@rule(Op(packed_conv_p, "x"))
+def chain(match: Match, x: Atom) -> Replacement | None:
+    function = match.function
+    if not (group := function.analysis(_groups).get(match.equation)):
+        return None
+    expressions, (y,) = function.analysis(Expressions, cost_model.MIN_LOOP), group[-1].outvars
+    gated, sums = _gated(x, function, expressions), _sums(y, expressions)
+    if len(group) == 1 and not gated and not sums:
+        return None
+    inputs: list[Atom] = [*gated] if gated else [x]
+    for stage in group:
+        kernel, *addends = stage.invars[1:]
+        if not stage.params["epilogue"].bias:
+            channels = type_of(stage.outvars[0]).shape[-1]
+            addends.insert(0, function.add_weight(np.zeros((1, channels), np.float32)))
+        inputs += kernel, *addends
+    return match.replace(
+        _run,
+        *inputs,
+        results=[y, sums] if sums else [y],
+        stages=tuple(
+            Stage(*(e.params[n] for n in ("geometry", "epilogue", "packing"))) for e in group
+        ),
+        gate=bool(gated),
+        x_shape=type_of(x).shape,
+        sums_shape=type_of(sums).shape if sums else None,
+    )

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from jaxops._graph.rewriting import require
+
 _GRID_BITS = 12
 _LARGEST_SHIFT = 1e30  # sums that overflow once scaled would overflow after such a shift too
 
@@ -19,7 +21,7 @@ def _counts(rows: np.ndarray, largest: np.ndarray) -> bool:
     return bool(suspects.size)
 
 
-def can_take(kernel: np.ndarray, axis: int, scale: np.ndarray, shift: np.ndarray) -> bool:
+def check(kernel: np.ndarray, axis: int, scale: np.ndarray, shift: np.ndarray) -> None:
     """`scale` and `shift` are float64 vectors along the kernel's `axis`."""
     limits, rows = np.finfo(kernel.dtype), np.moveaxis(kernel, axis, 0).reshape(scale.size, -1)
     sizes = np.abs(rows)
@@ -30,4 +32,7 @@ def can_take(kernel: np.ndarray, axis: int, scale: np.ndarray, shift: np.ndarray
         stays_finite = np.maximum(largest, 1) * factor < limits.max / 2
         stays_normal = (least * factor > 2 * limits.tiny) | (factor == 0)
     in_range = stays_finite & stays_normal & (np.abs(shift) < _LARGEST_SHIFT)
-    return bool(in_range.all()) and not _counts(rows, largest)
+    require(in_range.all(), "the scaled weights could overflow or underflow")
+    require(
+        not _counts(rows, largest), "its weights count things, and scaled sums would not be exact"
+    )

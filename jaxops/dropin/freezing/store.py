@@ -1,10 +1,12 @@
-"""The arrays that a frozen function owns. Its programs for different shapes share equal ones."""
+"""Holds a frozen function's weights, so that its programs for different shapes share them."""
 
 import hashlib
 from collections.abc import Callable, Hashable
 
 import jax
 import numpy as np
+
+from jaxops._jax.core import eval_context
 
 
 class Store:
@@ -19,7 +21,7 @@ class Store:
         digest = hashlib.blake2b(value.reshape(-1).view(np.uint8).data).digest()
         key = recipe, value.shape, value.dtype, digest
         if key not in self._arrays:
-            with jax.core.eval_context():
+            with eval_context():
                 self._arrays[key] = jax.block_until_ready(make(value))
         return self._arrays[key]
 

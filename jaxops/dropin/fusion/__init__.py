@@ -1,1 +1,1 @@
-"""Runs the elementwise work and the sums between kernels as a few fused loops."""
+"""Loop fusion: elementwise work and its sums become a few passes over memory."""

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from jaxops._core.hooks import JaxprEqn, type_of
 from jaxops._core.programs import Operation as Op
+from jaxops._jax.core import JaxprEqn, type_of
+from jaxops.dropin.fusion.gaussian import is_gaussian
 from jaxops.dropin.fusion.nodes import Node, Nodes
-from jaxops.dropin.rewriting.gaussian import is_gaussian
 
 _SAME = {
     "add": Op.ADD,
@@ -85,9 +85,9 @@ def is_elementwise(equation: JaxprEqn) -> bool:
 
 
 def translate(
-    nodes: Nodes, equation: JaxprEqn, inputs: Sequence[Node], spent: Sequence[bool]
+    nodes: Nodes, equation: JaxprEqn, inputs: Sequence[Node], single_use: Sequence[bool]
 ) -> Node:
-    """`spent` marks the inputs that nothing else uses.
+    """`single_use` marks the inputs that nothing else uses.
 
     A multiplication joins an addition here, once, and not in each loop that computes them: the
     gradient of a maximum compares values for equality, so every loop must round alike.
@@ -95,8 +95,8 @@ def translate(
     name = equation.primitive.name
     if _SAME.get(name) is Op.ADD:
         for i, term in enumerate(inputs):
-            # Nor is it spent if the other term is made from it, as in `a * b + -(a * b)`.
-            if spent[i] and term.operation is Op.MULTIPLY and inputs[1 - i] not in term.users:
+            # Nor is it single_use if the other term is made from it, as in `a * b + -(a * b)`.
+            if single_use[i] and term.operation is Op.MULTIPLY and inputs[1 - i] not in term.users:
                 return nodes.step(Op.MULTIPLY_ADD, *term.inputs, inputs[1 - i])
     if is_gaussian(equation):
         return nodes.step(Op.EXP, nodes.step(Op.NEGATIVE, _power(nodes, inputs[0], 2)))

@@ -1,16 +1,21 @@
-"""Replaces the regions of elementwise work that are worth it with their loops."""
+"""The fusion pass: replaces elementwise work and sums with loops, where that is faster than XLA."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from jaxops._core.hooks import Atom, JaxprEqn, Var, jaxprs_in_params, type_of
-from jaxops._core.programs import MOST_VALUES, Program
+from jaxops._core.programs import MAX_VALUES, Program
 from jaxops._framework.factory import DECLARATIONS
-from jaxops.dropin.fusion import images, schedule, views
-from jaxops.dropin.fusion.graph import Demand, Graph
-from jaxops.dropin.fusion.loop import LoopCall, Output, RaggedLoopCall
-from jaxops.dropin.fusion.nodes import Node
-from jaxops.dropin.rewriting.function import Function, Replacement, is_static, variables
-from jaxops.dropin.tagging import is_accelerated
+from jaxops._graph import views
+from jaxops._graph.atoms import ELEMENTWISE, is_static, variables
+from jaxops._graph.function import Function
+from jaxops._graph.rewriting import Match
+from jaxops._graph.tagging import is_accelerated
+from jaxops._jax.core import Atom, JaxprEqn, Var, jaxprs_in_params, type_of
+from jaxops.dropin import cost_model
+from jaxops.dropin.fusion import schedule, segments
+from jaxops.dropin.fusion.expressions import Buffer, Expressions
+from jaxops.dropin.fusion.loop import LoopCall, LoopOutput, RaggedLoopCall
+from jaxops.dropin.fusion.nodes import Node, in_order
 from jaxops.primitives.conv import conv_input_grad_p, conv_p
 from jaxops.primitives.packed_conv import conv_chain_p, packed_conv_p
 from jaxops.primitives.var_conv import var_conv_input_grad_p, var_conv_p
@@ -20,8 +25,17 @@ _CONVOLUTIONS = (
     *(packed_conv_p, conv_chain_p),
 )
 _WRITERS = "dot_general", "conv_general_dilated", "gather", "concatenate"
+FUSION = "fusion"
 _GROWTH = 16
-_MOST_COPIES = 4
+_MAX_COPIES = 4
+
+
+class _Fused(NamedTuple):
+    """`results = call(*inputs)`."""
+
+    call: LoopCall
+    inputs: list[Atom]
+    results: list[Var]
 
 
 def _footprints(function: Function) -> dict[Var, int]:
@@ -46,68 +60,66 @@ def _is_layer(equation: JaxprEqn) -> bool:
     return equation.primitive in _CONVOLUTIONS
 
 
-def _worthwhile_demands(
-    function: Function, graph: Graph, footprints: dict[Var, int]
-) -> list[Demand]:
+def _worth_fusing(
+    function: Function, expressions: Expressions, footprints: dict[Var, int]
+) -> list[Buffer]:
     """XLA is as fast on plain elementwise work, such as an optimiser's. It is slow where there are
     sums along some axes, and where work that follows a convolution is used more than once.
     """
 
-    def region(demand: Demand) -> Var:
-        return graph.regions[demand.summed or demand.variable]
+    def region(buffer: Buffer) -> Var:
+        return expressions.regions[buffer.summed or buffer.variable]
 
-    demands = [d for d in graph.demands.values() if d.is_sum or d.node.is_step]
+    buffers = [b for b in expressions.buffers.values() if b.is_sum or b.node.is_step]
     # XLA sums the likes of an outer product without ever storing it, and a loop might not.
     chosen = {
-        region(d)
-        for d in demands
-        if d.images
+        region(b)
+        for b in buffers
+        if b.segments
         or (
-            d.is_sum and type_of(d.variable).size > 1 and _GROWTH * footprints[d.variable] >= d.size
+            b.is_sum and type_of(b.variable).size > 1 and _GROWTH * footprints[b.variable] >= b.size
         )
     }
     chosen |= {
-        graph.regions[equation.outvars[0]]
+        expressions.regions[equation.outvars[0]]
         for equation in function.equations
-        if (_is_layer(equation) or images.spread_over(equation))
-        and equation.outvars[0] in graph.regions
+        if (_is_layer(equation) or segments.broadcast_over(equation))
+        and equation.outvars[0] in expressions.regions
     }
-    chosen &= {region(d) for d in demands if is_accelerated(function.producers[d.variable].ctx)}
-    return [demand for demand in demands if region(demand) in chosen]
-
-
-def _by_number(nodes: Iterable[Node]) -> list[Node]:
-    return sorted(nodes, key=lambda node: node.number)
+    chosen &= {region(b) for b in buffers if is_accelerated(function.producers[b.variable].ctx)}
+    return [buffer for buffer in buffers if region(buffer) in chosen]
 
 
 def _spreads(
     function: Function, loop: schedule.Loop, reads: list[Node]
-) -> tuple[images.Images | None, dict[Node, tuple[Atom, views.View]]]:
-    """The images that the loop walks, and for each read that it can spread itself, the source."""
-    walked, found = next((d.images for d in loop.demands if d.images), None), {}
+) -> tuple[segments.Segments | None, dict[Node, tuple[Atom, views.View]]]:
+    """The segments that the loop walks, and for each read that it can spread itself, the source."""
+    walked, found = next((b.segments for b in loop.buffers if b.segments), None), {}
     for node in reads:
-        spread = function.producers[node.source] if node.source and node.is_spread else None
-        over = images.spread_over(spread)
-        view = over.by_image(node.view) if over and walked in (None, over) else None
+        spread = function.producers[node.source] if node.source and node.is_per_segment else None
+        over = segments.broadcast_over(spread)
+        view = over.by_segment(node.view) if over and walked in (None, over) else None
         if spread and view is not None:
             walked, found[node] = over, (spread.invars[0], view)
     return walked, found
 
 
-def _replacement(
-    function: Function, loop: schedule.Loop, stored: dict[Node, Demand], devices: int
-) -> Replacement:
-    inputs, steps = _by_number(loop.body.inputs), _by_number(loop.body.steps)
+def _call(
+    function: Function, loop: schedule.Loop, stored: dict[Node, Buffer], devices: int
+) -> _Fused:
+    inputs, steps = in_order(loop.body.inputs), in_order(loop.body.steps)
     reads = [node for node in inputs if node.is_step or node.source is not None]
     constants = [node for node in inputs if node not in reads]
     number = {node: i for i, node in enumerate((*reads, *constants, *steps))}
     results: dict[tuple[Node, views.View], int] = {}
     outputs = []
-    for demand in loop.demands:
-        result = results.setdefault((demand.node, demand.view * demand.is_sum), len(results))
-        aval = type_of(demand.variable)
-        by_image = demand.images and demand.images.by_image(demand.view)
-        outputs.append(Output(result, demand.view, demand.is_sum, aval.shape, aval.dtype, by_image))
+    for buffer in loop.buffers:
+        result = results.setdefault((buffer.node, buffer.view * buffer.is_sum), len(results))
+        aval = type_of(buffer.variable)
+        by_segment = buffer.segments and buffer.segments.by_segment(buffer.view)
+        outputs.append(
+            LoopOutput(result, buffer.view, buffer.is_sum, aval.shape, aval.dtype, by_segment)
+        )
     program = Program(
         tuple(node.bits for node in constants),
         tuple(
@@ -119,53 +131,67 @@ def _replacement(
     )
     operands = tuple(views.inverse(stored[n].view) if n.is_step else n.view for n in reads)
     sources: list[Atom] = [node.source or stored[node].variable for node in reads]
-    how = loop.demands[0].size, program, operands, tuple(outputs), devices
-    made = [demand.variable for demand in loop.demands]
+    how = loop.buffers[0].size, program, operands, tuple(outputs), devices
+    made = [buffer.variable for buffer in loop.buffers]
     walked, spreads = _spreads(function, loop, reads)
     if not walked:
-        return Replacement(LoopCall(*how), sources, made)
+        return _Fused(LoopCall(*how), sources, made)
     ways = [spreads.get(node, (source, None)) for node, source in zip(reads, sources, strict=True)]
     compute = RaggedLoopCall(*how, walked.rows, tuple(view for _, view in ways))
-    return Replacement(compute, [*(source for source, _ in ways), walked.areas], made)
+    return _Fused(compute, [*(source for source, _ in ways), walked.areas], made)
 
 
 def _fits_the_kernel(loop: schedule.Loop) -> bool:
     reads = any(node.is_step or node.source for node in loop.body.inputs)
-    return reads and len(loop.body.inputs) + len(loop.body.steps) <= MOST_VALUES
+    return reads and len(loop.body.inputs) + len(loop.body.steps) <= MAX_VALUES
 
 
-def _wastes_memory(replacement: Replacement, footprints: dict[Var, int]) -> bool:
+def _wastes_memory(fused: _Fused, footprints: dict[Var, int]) -> bool:
     """Whether it needs an array far larger than any that XLA would store, or only makes a copy."""
-    call, sources = replacement.compute, list(variables(replacement.inputs))
+    call, sources = fused.call, list(variables(fused.inputs))
     if type(call) is not LoopCall:
         return False
     if not call.program.steps and call.largest_partial_array() == call.size:
         return True
     needed = max(call.largest_partial_array(), *(type_of(source).size for source in sources))
     anyway = [footprints.get(source, type_of(source).size) for source in sources]
-    return needed > _MOST_COPIES * max(*anyway, *(type_of(v).size for v in replacement.outputs))
+    return needed > _MAX_COPIES * max(*anyway, *(type_of(v).size for v in fused.results))
 
 
-def _replacements(
-    function: Function, loops: list[schedule.Loop], devices: int
-) -> Iterator[Replacement]:
-    stored: dict[Node, Demand] = {}
+def _calls(function: Function, loops: list[schedule.Loop], devices: int) -> Iterator[_Fused]:
+    stored: dict[Node, Buffer] = {}
     for loop in loops:
-        yield _replacement(function, loop, stored, devices)
+        yield _call(function, loop, stored, devices)
         # Of the variables that hold a node, the least rearranged is the one to read.
-        for demand in sorted(loop.demands, key=lambda demand: len(demand.view)):
-            if not demand.is_sum:
-                stored.setdefault(demand.node, demand)
+        for buffer in sorted(loop.buffers, key=lambda buffer: len(buffer.view)):
+            if not buffer.is_sum:
+                stored.setdefault(buffer.node, buffer)
 
 
-def _equations(function: Function, graph: Graph, loop: schedule.Loop) -> Iterator[JaxprEqn]:
+def _equations(
+    function: Function, expressions: Expressions, loop: schedule.Loop
+) -> Iterator[JaxprEqn]:
     """Those that make the loop's steps and sums."""
-    steps = loop.body.steps | {demand.node for demand in loop.demands if not demand.is_sum}
-    yield from (function.producers[v] for v, value in graph.values.items() if value.node in steps)
-    for summed in filter(None, (demand.summed for demand in loop.demands)):
+    steps = loop.body.steps | {buffer.node for buffer in loop.buffers if not buffer.is_sum}
+    yield from (
+        function.producers[v] for v, value in expressions.values.items() if value.node in steps
+    )
+    for summed in filter(None, (buffer.summed for buffer in loop.buffers)):
         for user in filter(None, function.users_of(summed)):
-            if user.primitive.name == "reduce_sum" or images.summed_over(user):
+            if user.primitive.name == "reduce_sum" or segments.summed_over(user):
                 yield user
+
+
+def _record_declines(
+    function: Function, expressions: Expressions, loops: list[schedule.Loop]
+) -> None:
+    fused = {node for loop in loops for node in (*loop.body.steps, *loop.body.inputs)}
+    unfused = (v for v, value in expressions.values.items() if value.node not in fused)
+    plain = "it has no sum and follows no convolution, so XLA fuses it as well"
+    reasons = {function.producers[v]: plain for v in unfused} | expressions.declined
+    for equation, reason in reasons.items():
+        if equation.primitive.name in ELEMENTWISE:
+            function.decline(FUSION, equation, reason)
 
 
 def fuse(function: Function, devices: int) -> Function:
@@ -175,15 +201,23 @@ def fuse(function: Function, devices: int) -> Function:
     """
     footprints, left = _footprints(function), set[JaxprEqn]()
     while True:
-        graph = Graph(function, left=left)
-        loops = schedule.plan(graph, _worthwhile_demands(function, graph, footprints))
+        expressions = Expressions(function, cost_model.MIN_LOOP, left)
+        loops = schedule.plan(expressions, _worth_fusing(function, expressions, footprints))
         refused = [loop for loop in loops if not _fits_the_kernel(loop)]
         if not refused:
-            found = list(_replacements(function, loops, devices))
+            found = list(_calls(function, loops, devices))
             pairs = zip(loops, found, strict=True)
             refused = [loop for loop, new in pairs if _wastes_memory(new, footprints)]
             if not refused:
-                return function.replaced(found)
-        more = {equation for loop in refused for equation in _equations(function, graph, loop)}
+                _record_declines(function, expressions, loops)
+                return function.replaced(
+                    Match(function, function.producers[results[0]]).replace(
+                        call, *inputs, results=results
+                    )
+                    for call, inputs, results in found
+                )
+        more = {
+            equation for loop in refused for equation in _equations(function, expressions, loop)
+        }
         assert not more <= left, "a loop has no equation of its own"
         left |= more

@@ -5,42 +5,34 @@ If anything else reads it, even earlier, XLA makes a copy for the loop.
 
 import dataclasses
 
-from jaxops._core.hooks import Atom, JaxprEqn, Var, type_of
 from jaxops._framework.factory import DECLARATIONS
-from jaxops.dropin.fusion.graph import moves_values
-from jaxops.dropin.rewriting.function import Function
+from jaxops._graph import moves
+from jaxops._graph.function import Function
+from jaxops._graph.patterns import Op
+from jaxops._graph.rewriting import Match, Replacement, rule
+from jaxops._jax.core import Atom, type_of
 from jaxops.primitives.fused_loop import fused_loop_p
 from jaxops.primitives.packed_conv import conv_chain_p
 
 
-def _is_spent(operand: Atom, function: Function) -> bool:
+def _can_be_overwritten(operand: Atom, function: Function) -> bool:
     """Whether one of our kernels made it for this one use."""
-    while isinstance(operand, Var) and len(function.users_of(operand)) == 1:
-        producer = function.producers.get(operand)
-        if producer is None or not moves_values(producer):
-            # XLA copies one of a chain's two results before it lets a loop write over it.
-            primitive = producer and producer.primitive
-            return primitive in DECLARATIONS and primitive is not conv_chain_p
-        (operand,) = producer.invars
-    return False
+    producer, _ = moves.sole_source(function, operand)
+    # XLA copies one of a chain's two results before it lets a loop write over it.
+    return bool(producer and producer.primitive in DECLARATIONS.keys() - {conv_chain_p})
 
 
-def _with_aliases(equation: JaxprEqn, function: Function) -> JaxprEqn:
-    loop = equation.params["loop"]
-    leading = (1, 1) if loop.ragged else type_of(equation.outvars[0]).shape[:2]
-    whole = (*leading, *loop.size)
-    spent = (
+@rule(Op(fused_loop_p))
+def write_in_place(match: Match) -> Replacement | None:
+    loop = match.params["loop"]
+    whole = (*((1, 1) if loop.ragged else type_of(match.result).shape[:2]), *loop.size)
+    free = (
         i
-        for i, operand in enumerate(equation.invars)
-        if type_of(operand).shape == whole and _is_spent(operand, function)
+        for i, operand in enumerate(match.equation.invars)
+        if type_of(operand).shape == whole and _can_be_overwritten(operand, match.function)
     )
     stored = (i for i, kept in enumerate(loop.results) if kept == loop.size)
-    loop = dataclasses.replace(loop, aliases=tuple(zip(spent, stored, strict=False)))
-    return equation.replace(params=equation.params | {"loop": loop})
-
-
-def overwrite_spent_operands(function: Function) -> list[JaxprEqn]:
-    return [
-        _with_aliases(equation, function) if equation.primitive is fused_loop_p else equation
-        for equation in function.equations
-    ]
+    if not (aliases := tuple(zip(free, stored, strict=False))):
+        return None
+    loop = dataclasses.replace(loop, aliases=aliases)
+    return [match.equation.replace(params=match.params | {"loop": loop})]

@@ -1,4 +1,4 @@
-"""One loop as a call: folds its flat index into the kernel's slices, rows and columns.
+"""Emits one loop as a call of the kernel, which sees its flat index as slices, rows and columns.
 
 The kernel broadcasts and sums along whole rows or whole columns. XLA spreads an operand out as far
 as that needs, and finishes the sums, so the cut that leaves it least to do is chosen.
@@ -16,8 +16,8 @@ import numpy as np
 
 from jaxops._core.programs import FusedLoop, Program
 from jaxops._framework.factory import call
-from jaxops.dropin.fusion import views
-from jaxops.dropin.fusion.views import View
+from jaxops._graph import views
+from jaxops._graph.views import View
 from jaxops.primitives.fused_loop import fused_loop_p
 
 Shape = tuple[int, int, int]
@@ -26,15 +26,15 @@ Shape = tuple[int, int, int]
 _MOVE, _SLICE, _ROW = 3, 300, 12
 
 
-class Output(NamedTuple):
-    """A variable, from the program's output number `result`. `view` is its `Demand`'s."""
+class LoopOutput(NamedTuple):
+    """A variable, from the program's output number `result`. `view` is its `Buffer`'s."""
 
     result: int
     view: View
     is_sum: bool
     shape: tuple[int, ...]
     dtype: np.dtype
-    by_image: View | None = None  # for each image's sums, their own view
+    by_segment: View | None = None  # for each segment's sums, their own view
 
 
 def _fold(view: View, shape: Shape, all_slices: bool) -> tuple[View, Shape]:
@@ -68,7 +68,7 @@ class LoopCall:
     size: int
     program: Program
     operands: tuple[View, ...]
-    outputs: tuple[Output, ...]
+    outputs: tuple[LoopOutput, ...]
     devices: int
 
     def _partial_views(self) -> Iterator[tuple[View, bool]]:
@@ -119,7 +119,7 @@ class LoopCall:
         return [self._variable(output, results[output.result], sums) for output in self.outputs]
 
     def _variable(
-        self, output: Output, result: jax.Array, sums: dict[int, tuple[View, Shape]]
+        self, output: LoopOutput, result: jax.Array, sums: dict[int, tuple[View, Shape]]
     ) -> jax.Array:
         if output.is_sum:
             return views.scatter_sum(result, sums[output.result][0], output.shape)
@@ -139,20 +139,20 @@ class LoopCall:
 
 @dataclasses.dataclass(frozen=True)
 class RaggedLoopCall(LoopCall):
-    """A loop over the `rows` of a ragged batch, whose last source is the images' areas.
+    """A loop over the `rows` of a ragged batch, whose last source is the segments' areas.
 
     Attributes:
-      spreads: for each operand that has a row for each image, its view.
+      spreads: for each operand that has a row for each segment, its view.
     """
 
     rows: int
     spreads: tuple[View | None, ...]
 
     def _variable(
-        self, output: Output, result: jax.Array, sums: dict[int, tuple[View, Shape]]
+        self, output: LoopOutput, result: jax.Array, sums: dict[int, tuple[View, Shape]]
     ) -> jax.Array:
-        if output.by_image is not None:
-            return views.scatter_sum(result[:-1], output.by_image, output.shape)
+        if output.by_segment is not None:
+            return views.scatter_sum(result[:-1], output.by_segment, output.shape)
         return super()._variable(output, result.sum(0) if len(result) > 1 else result, sums)
 
     def __call__(self, *sources: jax.Array) -> list[jax.Array]:
@@ -168,7 +168,7 @@ class RaggedLoopCall(LoopCall):
 
         operands = list(map(operand, arrays, self.operands, self.spreads))
         sums = self._sum_views(shape)
-        sums |= {o.result: ((), (1, 1, shape[2])) for o in self.outputs if o.by_image is not None}
+        sums |= {o.result: ((), (1, 1, shape[2])) for o in self.outputs if o.by_segment is not None}
         shared = tuple(spread is None for spread in self.spreads)
         loop = FusedLoop(self.program, shape[1:], shared, self._kept(shape, sums), ragged=True)
         return self._run([*operands, areas], loop, sums)

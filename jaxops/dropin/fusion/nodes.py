@@ -1,14 +1,14 @@
-"""Elementwise expressions. All nodes of one expression run over the same flat index."""
+"""The nodes of an elementwise expression, which all run over the same flat index."""
 
 import dataclasses
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Iterable
 
 import numpy as np
 
-from jaxops._core.hooks import Var
 from jaxops._core.programs import Operation
-from jaxops.dropin.fusion import views
-from jaxops.dropin.fusion.views import View
+from jaxops._graph import views
+from jaxops._graph.views import View
+from jaxops._jax.core import Var
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -19,7 +19,7 @@ class Node:
       number: rises from inputs to users.
       stage: how many loops must run, one after another, before this can be computed.
       depth: the longest chain of steps in it.
-      is_spread: whether the source only repeats a row for each image, and need not be stored.
+      is_per_segment: whether the source only repeats each segment's row, and need not be stored.
     """
 
     number: int
@@ -30,12 +30,16 @@ class Node:
     bits: int = 0
     stage: int = 0
     depth: int = 0
-    is_spread: bool = False
+    is_per_segment: bool = False
     users: list["Node"] = dataclasses.field(default_factory=list)
 
     @property
     def is_step(self) -> bool:
         return self.operation is not None
+
+    @property
+    def is_constant(self) -> bool:
+        return self.operation is None and self.source is None
 
     @property
     def value(self) -> float:
@@ -44,12 +48,27 @@ class Node:
 
     @property
     def is_full_read(self) -> bool:
-        return self.source is not None and not (self.is_spread or views.broadcasts(self.view))
+        return self.source is not None and not (self.is_per_segment or views.broadcasts(self.view))
+
+
+def in_order(nodes: Iterable[Node]) -> list[Node]:
+    """Inputs come before their users."""
+    return sorted(nodes, key=lambda node: node.number)
+
+
+def ancestors(ends: Iterable[Node]) -> list[Node]:
+    """With the ends themselves, in order."""
+    found, waiting = set(), list(ends)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += node.inputs
+    return in_order(found)
 
 
 def _ordered(operation: Operation, inputs: tuple[Node, ...]) -> tuple[Node, ...]:
     commutes = operation in (Operation.ADD, Operation.MULTIPLY)
-    return tuple(sorted(inputs, key=lambda node: node.number)) if commutes else inputs
+    return tuple(in_order(inputs)) if commutes else inputs
 
 
 class Nodes:
@@ -67,14 +86,17 @@ class Nodes:
     def read(self, source: Var, view: View, stage: int) -> Node:
         if (source, view) not in self._made:
             node = Node(len(self._made), source=source, view=view, stage=stage)
-            node.is_spread = source in self._spreads
+            node.is_per_segment = source in self._spreads
             self._made[source, view] = node
             self.reads.setdefault(source, []).append(node)
         return self._made[source, view]
 
     def find(self, operation: Operation, *inputs: Node) -> Node | None:
         """The step, if it has been made."""
-        return self._made.get((operation, _ordered(operation, inputs)))
+        found = self._made.get((operation, _ordered(operation, inputs)))
+        if found is None and operation in (Operation.MAXIMUM, Operation.MINIMUM):
+            return self._made.get((operation, inputs[::-1]))
+        return found
 
     def step(self, operation: Operation, *inputs: Node) -> Node:
         inputs = _ordered(operation, inputs)

@@ -1,4 +1,4 @@
-"""Groups the demands into loops, and chooses between storing a value and computing it again."""
+"""Fusion scheduling: decides which results share a loop, and which are stored or recomputed."""
 
 import collections
 import dataclasses
@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from scipy.cluster.hierarchy import DisjointSet
 
 from jaxops._core.programs import Operation as Op
-from jaxops.dropin.fusion.graph import Demand, Graph
-from jaxops.dropin.fusion.nodes import Node
+from jaxops.dropin.fusion.expressions import Buffer, Expressions
+from jaxops.dropin.fusion.nodes import Node, in_order
 
 # Rough cycles for a vector. Writing costs more than it takes, so that close calls save memory.
 _READ, _WRITE = 10, 24
@@ -36,7 +36,7 @@ class Body:
 
 @dataclasses.dataclass
 class Loop:
-    demands: list[Demand]
+    buffers: list[Buffer]
     body: Body
 
 
@@ -52,72 +52,68 @@ def _body(roots: Iterable[Node], stored: set[Node]) -> Body:
     return body
 
 
-def _by_number(nodes: Iterable[Node]) -> list[Node]:
-    return sorted(nodes, key=lambda node: node.number)
-
-
-def _cheapest_body(demands: Sequence[Demand], stored: set[Node]) -> Body:
+def _cheapest_body(buffers: Sequence[Buffer], stored: set[Node]) -> Body:
     """Reads what is stored, unless the loop's other inputs give it more cheaply."""
-    roots = [demand.node for demand in demands]
+    roots = [buffer.node for buffer in buffers]
     best = _body(roots, stored)
-    for node in reversed(_by_number(best.inputs & stored)):
+    for node in reversed(in_order(best.inputs & stored)):
         if (trial := _body(roots, stored - {node})).cost < best.cost:
             best, stored = trial, stored - {node}
     return best
 
 
-def _groups(demands: Sequence[Demand]) -> list[list[Demand]]:
+def _groups(buffers: Sequence[Buffer]) -> list[list[Buffer]]:
     """Demands of one stage are independent, so those that read the same array share a loop."""
-    together = DisjointSet(demands)
-    first_reader: dict[tuple[int, int, Node], Demand] = {}
-    for demand in demands:
-        for node in (demand.node, *_body([demand.node], set()).whole_inputs):
-            key = demand.node.stage, demand.size, node
-            together.merge(demand, first_reader.setdefault(key, demand))
-    # A loop walks one list of images.
-    images = {together[demand]: demand.images for demand in demands if demand.images}
+    together = DisjointSet(buffers)
+    first_reader: dict[tuple[int, int, Node], Buffer] = {}
+    for buffer in buffers:
+        for node in (buffer.node, *_body([buffer.node], set()).whole_inputs):
+            key = buffer.node.stage, buffer.size, node
+            together.merge(buffer, first_reader.setdefault(key, buffer))
+    # A loop walks one list of segments.
+    segments = {together[buffer]: buffer.segments for buffer in buffers if buffer.segments}
     groups = collections.defaultdict(list)
-    for demand in demands:
-        groups[together[demand], demand.images or images.get(together[demand])].append(demand)
+    for buffer in buffers:
+        groups[together[buffer], buffer.segments or segments.get(together[buffer])].append(buffer)
     return sorted(groups.values(), key=lambda group: group[0].node.stage)
 
 
-class _Planner:
-    def __init__(self, graph: Graph, groups: list[list[Demand]]) -> None:
-        self.graph, self.groups = graph, groups
-        self.storer: dict[Node, int] = {}  # the first loop that stores it
-        self.needers: dict[Node, list[int]] = collections.defaultdict(list)
+class _Scheduler:
+    def __init__(self, expressions: Expressions, groups: list[list[Buffer]]) -> None:
+        self.expressions, self.groups = expressions, groups
+        self.first_writer: dict[Node, int] = {}  # the first loop that stores it
+        self.readers: dict[Node, list[int]] = collections.defaultdict(list)
         self.steps: list[set[Node]] = []
         for index, group in enumerate(groups):
-            self.steps.append(_body((demand.node for demand in group), set()).steps)
+            self.steps.append(_body((buffer.node for buffer in group), set()).steps)
             for node in self.steps[index]:
-                self.needers[node].append(index)
-            for demand in group:
-                if not demand.is_sum and demand.node in graph.names:
-                    self.storer.setdefault(demand.node, index)
+                self.readers[node].append(index)
+            for buffer in group:
+                if not buffer.is_sum and buffer.node in expressions.names:
+                    self.first_writer.setdefault(buffer.node, index)
 
     def body(self, index: int, *also_stored: Node) -> Body:
-        stored = {node for node in self.steps[index] if self.storer.get(node, index) < index}
+        stored = {node for node in self.steps[index] if self.first_writer.get(node, index) < index}
         return _cheapest_body(self.groups[index], stored.union(also_stored))
 
     def gain(self, index: int, node: Node) -> int:
-        later = [other for other in self.needers[node] if other > index][:_LOOKAHEAD]
+        later = [other for other in self.readers[node] if other > index][:_LOOKAHEAD]
         return sum(self.body(i).cost - self.body(i, node).cost for i in later) - _WRITE
 
     def loop(self, index: int) -> Loop:
-        body, demands = self.body(index), list(self.groups[index])
-        for node in reversed(_by_number(body.steps)):
+        body, buffers = self.body(index), list(self.groups[index])
+        for node in reversed(in_order(body.steps)):
             escapes = any(user not in body.steps for user in node.users) or len(node.users) < 2
-            if node in self.storer or node not in self.graph.names or not escapes:
+            if node in self.first_writer or node not in self.expressions.names or not escapes:
                 continue
-            variable = self.graph.names[node]
-            if self.graph.values[variable].order and self.gain(index, node) > 0:
-                self.storer[node] = index
-                demands.append(Demand(variable, node, self.graph.order_of(variable)))
-        return Loop(demands, body)
+            variable = self.expressions.names[node]
+            if self.expressions.values[variable].order and self.gain(index, node) > 0:
+                self.first_writer[node] = index
+                buffers.append(Buffer(variable, node, self.expressions.order_of(variable)))
+        return Loop(buffers, body)
 
 
-def plan(graph: Graph, demands: Sequence[Demand]) -> list[Loop]:
+def plan(expressions: Expressions, buffers: Sequence[Buffer]) -> list[Loop]:
     """A loop reads only what earlier ones store."""
-    planner = _Planner(graph, _groups(demands))
-    return [planner.loop(index) for index in range(len(planner.groups))]
+    scheduler = _Scheduler(expressions, _groups(buffers))
+    return [scheduler.loop(index) for index in range(len(scheduler.groups))]

@@ -8,29 +8,25 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxops._core.hooks import Atom, JaxprEqn, type_of
 from jaxops._core.programs import Operation as Op
+from jaxops._graph.function import Function
+from jaxops._jax.core import Atom, JaxprEqn, type_of
 from jaxops.dropin.fusion.nodes import Node, Nodes
-from jaxops.dropin.rewriting.function import Function
 
 _FLOATS = np.finfo(np.float32)
 
 
-def _is_constant(node: Node) -> bool:
-    return not node.is_step and node.source is None
-
-
 def _as_scaling(operation: Op | None, inputs: Sequence[Node]) -> tuple[Node, float] | None:
     """`(x, c)` if the step is `x * c` for a constant, as XLA takes `x / (1 / c)` to be."""
-    if operation is Op.DIVIDE and _is_constant(inputs[1]) and inputs[1].value:
+    if operation is Op.DIVIDE and inputs[1].is_constant and inputs[1].value:
         with np.errstate(all="ignore"):
             return inputs[0], float(np.float32(1 / inputs[1].value))
     pairs = (inputs, inputs[::-1]) if operation is Op.MULTIPLY else ()
-    return next(((x, c.value) for x, c in pairs if _is_constant(c)), None)
+    return next(((x, c.value) for x, c in pairs if c.is_constant), None)
 
 
 def _scaled_once(nodes: Nodes, scaled: Node, factor: float) -> Node | None:
-    """`(x * c) * d` is `x * (c * d)`."""
+    """`(x * c) * b` is `x * (c * b)`."""
     inner = _as_scaling(scaled.operation, scaled.inputs)
     if inner is None or not float(_FLOATS.tiny) <= abs(inner[1] * factor) <= float(_FLOATS.max):
         return None
@@ -45,8 +41,7 @@ def simplified(
 
     def maker(atom: Atom, *names: str) -> JaxprEqn | None:
         """XLA looks through no broadcast."""
-        found = (function.producer_of(atom, name) for name in names)
-        return next(filter(None, found), None) if type_of(atom).shape == result.shape else None
+        return function.producer_of(atom, *names) if type_of(atom).shape == result.shape else None
 
     def is_step(i: int, operation: Op, *names: str) -> bool:
         return inputs[i].operation is operation and maker(equation.invars[i], *names) is not None
@@ -70,9 +65,9 @@ def simplified(
             return exp_of(Op.ADD)
         case "div" if is_step(0, Op.DIVIDE, "div"):
             (a, b), c = inputs[0].inputs, inputs[1]
-            if not _is_constant(b) and not _is_constant(c):
+            if not b.is_constant and not c.is_constant:
                 return nodes.step(Op.DIVIDE, a, nodes.step(Op.MULTIPLY, b, c))
-        case "div" if is_step(1, Op.DIVIDE, "div") and not _is_constant(inputs[1].inputs[1]):
+        case "div" if is_step(1, Op.DIVIDE, "div") and not inputs[1].inputs[1].is_constant:
             a, (b, c) = inputs[0], inputs[1].inputs
             return nodes.step(Op.DIVIDE, nodes.step(Op.MULTIPLY, a, c), b)
         case "div":

@@ -8,21 +8,22 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxops._jax.core import Tracer
 from jaxops.dropin.isolation.objects import Contents, contents_of, is_instance
 
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 # A larger integer may stand for an object, as in the tables of `nnx.cached_partial`.
-_LEAST_ID = 1 << 20
+_MIN_ID = 1 << 20
 
 
 def is_array(value: Any) -> bool:
     return issubclass(type(value), np.ndarray | jax.Ref) or (
-        type(value).__module__.startswith("jax") and isinstance(value, jax.Array | jax.core.Tracer)
+        type(value).__module__.startswith("jax") and isinstance(value, jax.Array | Tracer)
     )
 
 
 def is_tracer(value: Any) -> bool:
-    return issubclass(type(value), jax.core.Tracer)
+    return issubclass(type(value), Tracer)
 
 
 def is_trace_state(value: Any) -> bool:
@@ -57,7 +58,7 @@ class Graph:
                         if type(part) not in _ATOMS:
                             self.holders[id(part)].append(id(value))
                             stack.append((part, None))
-                        elif type(part) is int and part > _LEAST_ID:
+                        elif type(part) is int and part > _MIN_ID:
                             self.holders[part].append(id(value))
 
     def leading_to(self, keys: Iterable[int]) -> set[int]:

@@ -18,13 +18,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import jax
+from jaxops._jax import jitted
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # The standard library's other objects are services, such as loggers and queues.
 _SERVICES = sys.stdlib_module_names - {"argparse", "builtins", "collections", "functools", "types"}
 _NOT_WRITTEN_IN_PYTHON = 1 << 8  # a class's flag
-_JITTED: Any = type(jax.jit(print))
 _MAPPINGS = dict, collections.OrderedDict, collections.defaultdict
 CONTAINERS = *_MAPPINGS, list, set, collections.deque
 _FILLABLE = *CONTAINERS, object, types.SimpleNamespace, functools.partial, types.FunctionType
@@ -148,7 +147,7 @@ def _is_fillable(value: Any) -> bool:
         return False
     if package_of(kind) in ("jax", "jaxlib"):
         # Of JAX's objects, only those that wrap a function hold anything of the user's.
-        wraps = kind is _JITTED or issubclass(kind, functools.partial)
+        wraps = kind is jitted.JITTED or issubclass(kind, functools.partial)
         return wraps or (callable(value) and "fun" in _attributes(value))
     return package_of(kind) not in _SERVICES and _base(value) in (*_FILLABLE, types.CellType)
 
@@ -164,9 +163,8 @@ def contents_of(value: Any) -> Contents | None:
         names = _global_names(value.__code__) if _has_own_globals(value) else ()
         found = {name: value.__globals__[name] for name in names if name in value.__globals__}
         return Contents(fields, tuple(found), tuple(found.values()), value.__closure__ or ())
-    if type(value) is _JITTED:
-        state = value.__getstate__()
-        return Contents(fields, fixed=(state["fun"], state["cache_miss"]))
+    if type(value) is jitted.JITTED:
+        return Contents(fields, fixed=jitted.parts_of(value))
     if base is functools.partial:
         state = _base(value).__reduce__(value)[2]
         return Contents(fields, items=state[:3])  # the function, its arguments and its keywords
@@ -187,10 +185,8 @@ def blank_like(value: Any, fixed: tuple[Any, ...], namespaces: dict[int, Any]) -
         return functools.update_wrapper(twin, value, updated=())
     if kind in (types.MethodType, types.MappingProxyType, weakref.ref):
         return kind(*fixed)
-    if kind is _JITTED:  # as pickle would make it
-        twin = kind.__new__(kind)
-        twin.__setstate__(value.__getstate__() | {"fun": fixed[0], "cache_miss": fixed[1]})
-        return twin
+    if kind is jitted.JITTED:
+        return jitted.with_parts(value, fixed)
     if fixed:
         return getattr(fixed[0], value.__name__)
     twin = base.__new__(kind, print) if base is functools.partial else base.__new__(kind)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxops._jax.core import eval_context
 from jaxops.dropin.isolation import classes
 from jaxops.dropin.isolation.graph import Graph, is_array, is_trace_state, is_tracer
 from jaxops.dropin.isolation.objects import (
@@ -33,7 +34,7 @@ def _is_librarys(value: Any) -> bool:
 
 
 def _read(reference: Any) -> jax.Array:
-    with jax.core.eval_context():
+    with eval_context():
         return reference[...]
 
 
@@ -204,7 +205,7 @@ def owned(array: Any) -> Any:
         return array if is_file else array.copy()
     if is_tracer(array):
         return array
-    with jax.core.eval_context():
+    with eval_context():
         if isinstance(array, jax.Ref):
             return jax.new_ref(array[...])
         if array.is_deleted():

@@ -13,7 +13,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core.hooks import Atom, ClosedJaxpr, DebugInfo, Jaxpr, Var, dce_jaxpr, jaxpr_as_fun
+from jaxops._jax.core import (
+    Atom,
+    ClosedJaxpr,
+    DebugInfo,
+    Jaxpr,
+    Var,
+    dce_jaxpr,
+    eval_context,
+    jaxpr_as_fun,
+)
 from jaxops.dropin.isolation.graph import is_tracer
 from jaxops.dropin.isolation.objects import is_instance
 from jaxops.dropin.isolation.snapshot import Change, Copy, Snapshot
@@ -97,7 +106,7 @@ class _Analysis:
             ]
 
         try:
-            with jax.core.eval_context():
+            with eval_context():
                 return jax.device_get(jax.jit(compare)(*map(self._value, inputs)))
         except Exception:  # it needs a symbolic size or a named axis, which no copy does
             return [True] * len(olds)

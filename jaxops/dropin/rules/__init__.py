@@ -1,1 +1,1 @@
-"""Small rewrite rules. Each says what it looks for, when that is safe, and what replaces it."""
+"""The rewrite rules of `accelerate`. docs/rewriting.md shows how to add one."""

@@ -5,41 +5,38 @@ the threshold: `z > c` is `max(z, k) > c` for `k <= c`, and `min(z, k) > c` for 
 are compared as their type holds them, and neither may be subnormal.
 """
 
-import jax
+import operator
 
-from jaxops._core.hooks import Atom, JaxprEqn, type_of
-from jaxops.dropin import worthwhile
-from jaxops.dropin.rewriting.function import Function, Replacement, is_static, scalar
+from jaxops._graph.atoms import scalar
+from jaxops._graph.patterns import Op
+from jaxops._graph.rewriting import Match, Replacement, rule
+from jaxops._jax.core import Atom, JaxprEqn, type_of
+from jaxops.dropin import cost_model
 
-
-def _keeps_answer(comparison: str, threshold: float, clamp: JaxprEqn) -> bool:
-    bound = next((value for value in map(scalar, clamp.invars) if value is not None), None)
-    match comparison, clamp.primitive.name:
-        case _ if bound is None:
-            return False
-        case "gt", "max":
-            return bound <= threshold
-        case "gt", "min":
-            return bound > threshold
-        case "lt", "max":
-            return bound < threshold
-        case "lt", "min":
-            return bound >= threshold
-    return False
+# By comparison and clamp, how the bound must stand to the threshold.
+_KEEPS_ANSWER = {
+    ("gt", "max"): operator.le,
+    ("gt", "min"): operator.gt,
+    ("lt", "max"): operator.lt,
+    ("lt", "min"): operator.ge,
+}
 
 
-def compare_result(equation: JaxprEqn, function: Function) -> Replacement | None:
-    z, limit = equation.invars
-    threshold, name = scalar(limit), equation.primitive.name
-    if threshold is None or not is_static(z) or type_of(z).size < worthwhile.LEAST_LOOP:
-        return None
+@rule(Op("gt lt", "z", "limit"))
+def clamp_mask(match: Match, z: Atom, limit: Atom) -> Replacement | None:
+    comparison, positions = match.equation, match.function.positions
+
+    def can_stand_in(clamp: JaxprEqn) -> bool:
+        holds = _KEEPS_ANSWER.get((comparison.primitive.name, clamp.primitive.name))
+        bounds = (bound for bound in map(scalar, clamp.invars) if bound is not None)
+        is_earlier = positions[clamp] < positions[comparison]
+        return is_earlier and holds is not None and any(holds(k, scalar(limit)) for k in bounds)
 
     def clamped(atom: Atom) -> Atom:
-        for user in function.users_of(atom):
-            earlier = user and function.positions[user] < function.positions[equation]
-            if user and earlier and _keeps_answer(name, threshold, user):
-                return clamped(user.outvars[0])
-        return atom
+        clamps = filter(can_stand_in, filter(None, match.function.users_of(atom)))
+        return next((clamped(clamp.outvars[0]) for clamp in clamps), atom)
 
-    y = clamped(z)
-    return None if y is z else Replacement(getattr(jax.lax, name), [y, limit], equation.outvars)
+    if scalar(limit) is None or (y := clamped(z)) is z:
+        return None
+    cost_model.check_size(type_of(z))
+    return [comparison.replace(invars=[y, limit])]

@@ -1,149 +1,148 @@
-"""The bias, the residual and the relu that follow a convolution move into its call.
+"""Epilogue fusion: the bias, residual and activation after a convolution move into its call.
 
 Each step must be the only user of the one before, so that no value in between is missed.
 """
 
-import dataclasses
-from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxops._core.activations import Activation
-from jaxops._core.hooks import JaxprEqn, Var, type_of
 from jaxops._core.parameters import Epilogue
 from jaxops._core.programs import Operation
-from jaxops.dropin.fusion import views
-from jaxops.dropin.fusion.graph import Graph
-from jaxops.dropin.fusion.nodes import Node
-from jaxops.dropin.fusion.views import View
-from jaxops.dropin.rewriting.function import Function, Replacement
-from jaxops.dropin.rules.memory_order import Bound
-from jaxops.dropin.tagging import is_accelerated
+from jaxops._graph import views
+from jaxops._graph.function import Function
+from jaxops._graph.patterns import Op
+from jaxops._graph.rewriting import Match, Replacement, rule
+from jaxops._graph.views import View
+from jaxops._jax.core import Primitive, Var, type_of
+from jaxops.dropin import cost_model
+from jaxops.dropin.fusion.expressions import Expressions
+from jaxops.dropin.fusion.nodes import Node, ancestors
+from jaxops.dropin.rules.activations import ANY_SIZE, activations_of
 from jaxops.primitives.conv import conv_p
+from jaxops.primitives.packed_conv import packed_conv_p, packed_var_conv_p
+
+# An array, and the view and the shape with which it is read.
+_Addend = tuple[Var, View, tuple[int, ...]]
 
 
-@dataclasses.dataclass(frozen=True)
-class _FusedConvolution:
-    """`addends` has the views into the bias and the residual, and `order` is the result's."""
+class _Epilogues:
+    """Follows convolutions' sums through a function's elementwise expressions.
 
-    convolution: Bound
-    addend_shapes: tuple[tuple[int, ...], ...]
-    addends: tuple[View, ...]
-    order: View
-    shape: tuple[int, ...]
+    Attributes:
+      stored: the nodes that must be in memory, which no epilogue may swallow.
+      live: the nodes that some result needs.
+    """
 
-    def __call__(self, *operands: jax.Array) -> jax.Array:
-        own = len(operands) - len(self.addends)
-        addends = map(views.gather, operands[own:], self.addends, self.addend_shapes)
-        return views.gather(self.convolution(*operands[:own], *addends)[0], self.order, self.shape)
+    def __init__(self, function: Function, min_size: int) -> None:
+        self.expressions = Expressions(function, min_size)
+        self.stored = {buffer.node for buffer in self.expressions.buffers.values()}
+        self.live = set(ancestors(self.stored))
 
-
-def _is_float(variable: Var) -> bool:
-    """To a loop, a boolean and its cast are the same values."""
-    return type_of(variable).dtype == np.float32
-
-
-class Chain:
-    """Follows a convolution's sums through the steps that its epilogue can take."""
-
-    def __init__(self, graph: Graph, demanded: set[Node], start: Node) -> None:
-        self.graph, self.demanded, self.end = graph, demanded, start
-
-    def _next(self, operation: Operation) -> Node | None:
-        """The other input of the step that comes next, if that is this operation."""
-        if len(self.end.users) != 1 or self.end in self.demanded:
+    def _added_to(self, node: Node) -> Node | None:
+        """The other term of the addition that is the node's only user."""
+        if len(node.users) != 1 or node in self.stored:
             return None
-        (user,) = self.end.users
-        if user.operation is not operation or user not in self.graph.names:
+        (user,) = node.users
+        if user.operation is not Operation.ADD or user not in self.expressions.names:
             return None
-        return next((node for node in user.inputs if node is not self.end), None)
+        return next((term for term in user.inputs if term is not node), None)
 
-    def bias(self, size: int, channels: int) -> tuple[Var, View] | None:
-        other = self._next(Operation.ADD)
-        by_channel = views.merged([(size // channels, 0), (channels, 1)])
-        if not other or not other.source or other.view != by_channel or not _is_float(other.source):
-            return None
-        self.end = self.end.users[0]
-        return other.source, views.identity(channels)
+    def bias(self, node: Node, shape: tuple[int, ...]) -> _Addend | None:
+        other, channels = self._added_to(node), shape[-1]
+        by_channel = views.of_axes(shape, [channels], [len(shape) - 1])
+        if other and other.source and other.view == by_channel:
+            return _if_float(other.source, views.identity(channels), (1, channels))
+        return None
 
-    def residual(self) -> tuple[Var, View] | None:
+    def residual(self, node: Node, shape: tuple[int, ...]) -> _Addend | None:
         """One that is in memory anyway."""
-        other = self._next(Operation.ADD)
+        other, names = self._added_to(node), self.expressions.names
         if other and other.source and other.is_full_read:
-            found = other.source, other.view
-        elif other and other.is_step and other in self.demanded and other in self.graph.names:
-            variable = self.graph.names[other]
-            found = variable, views.inverse(self.graph.order_of(variable))
-        else:
-            return None
-        if not _is_float(found[0]):
-            return None
-        self.end = self.end.users[0]
-        return found
+            return _if_float(other.source, other.view, shape)
+        if other and other.is_step and other in self.stored and other in names:
+            return _if_float(
+                names[other], views.inverse(self.expressions.order_of(names[other])), shape
+            )
+        return None
 
-    def clamps(self, operation: Operation, bound: float) -> bool:
-        if self._next(operation) is not self.graph.nodes.constant(bound):
-            return False
-        self.end = self.end.users[0]
-        return True
-
-    def activation(self) -> Activation:
-        if not self.clamps(Operation.MAXIMUM, 0):
-            return Activation()
-        return Activation("relu6" if self.clamps(Operation.MINIMUM, 6) else "relu")
+    def activation(self, node: Node, only_clamps: bool) -> tuple[Activation, Node]:
+        """The one that alone uses the node, and its last step."""
+        for activation, (*inner, last) in activations_of(node, self.expressions.nodes, only_clamps):
+            users = {user for each in (node, *inner) for user in each.users if user in self.live}
+            is_alone = users <= {*inner, last} and self.stored.isdisjoint((node, *inner))
+            if is_alone and last in self.expressions.names and last in self.live:
+                return activation, last
+        return Activation(), node
 
 
-def _is_bare_convolution(equation: JaxprEqn) -> bool:
-    return (
-        equation.primitive is conv_p
-        and is_accelerated(equation.ctx)
-        and equation.params["epilogue"] == Epilogue()
-        and equation.params["implementation"] is None
-        and not equation.params["geometry"].channels_first
-        and type_of(equation.outvars[0]).dtype == np.float32
-        and type_of(equation.outvars[0]).shape[0] == 1
+def _if_float(variable: Var, view: View, shape: tuple[int, ...]) -> _Addend | None:
+    """To an expression, a boolean and its cast are the same values."""
+    return (variable, view, shape) if type_of(variable).dtype == np.float32 else None
+
+
+def _convolve(
+    *operands: jax.Array, primitive: Primitive, reads: Any, write: Any, **params: Any
+) -> jax.Array:
+    """`reads` has a view and a shape for each of the last operands, and `write` the result's."""
+    own = len(operands) - len(reads)
+    addends = (views.gather(a, *read) for a, read in zip(operands[own:], reads, strict=True))
+    return views.gather(primitive.bind(*operands[:own], *addends, **params)[0], *write)
+
+
+def _fuse(match: Match, min_size: int, only_clamps: bool) -> Replacement | None:
+    found, sums = match.function.analysis(_Epilogues, min_size), type_of(match.result)
+    expressions = found.expressions
+    reads, users = (
+        expressions.nodes.reads.get(match.result, []),
+        match.function.users_of(match.result),
+    )
+    if len(reads) != 1 or reads[0].view != views.identity(sums.size):
+        return None
+    if not all(user and user.outvars and user.outvars[0] in expressions.values for user in users):
+        return None
+    (node,) = reads
+    if bias := found.bias(node, sums.shape):
+        (node,) = node.users
+    if residual := found.residual(node, sums.shape):
+        (node,) = node.users
+        # A convolution whose sums are now a residual must leave them as they are.
+        found.stored.update(expressions.nodes.reads.get(residual[0], ()))
+    activation, node = found.activation(node, only_clamps)
+    if node is reads[0]:
+        return None
+    found.stored.add(node)
+    result, addends = expressions.names[node], list(filter(None, (bias, residual)))
+    return match.replace(
+        _convolve,
+        *match.equation.invars,
+        *(addend[0] for addend in addends),
+        results=[result],
+        primitive=match.equation.primitive,
+        reads=tuple(addend[1:] for addend in addends),
+        write=(expressions.order_of(result), type_of(result).shape),
+        **match.params | {"epilogue": Epilogue(bool(bias), bool(residual), activation)},
     )
 
 
-def replacements(function: Function) -> Iterator[Replacement]:
-    convolutions = list(filter(_is_bare_convolution, function.equations))
-    if convolutions:
-        yield from fusions(function, Graph(function), convolutions, Chain.activation)
+@rule(Op(conv_p))
+def epilogue(match: Match) -> Replacement | None:
+    """Only relu and relu6, whose gradients do not need the sums. A fused loop takes the others."""
+    params, sums = match.params, type_of(match.result)
+    is_bare = params["epilogue"] == Epilogue() and params["implementation"] is None
+    if (
+        not is_bare
+        or params["geometry"].channels_first
+        or (sums.dtype, sums.shape[0]) != (np.float32, 1)
+    ):
+        return None
+    return _fuse(match, cost_model.MIN_LOOP, only_clamps=True)
 
 
-def fusions(
-    function: Function,
-    graph: Graph,
-    convolutions: list[JaxprEqn],
-    activation: Callable[[Chain], Activation],
-) -> Iterator[Replacement]:
-    """`activation` moves a chain past its activation, and names that."""
-    demanded = {demand.node for demand in graph.demands.values()}
-    for equation in convolutions:
-        (sums,) = equation.outvars
-        reads = graph.nodes.reads.get(sums, [])
-        absorbed = all(
-            u and u.outvars and u.outvars[0] in graph.values for u in function.users_of(sums)
-        )
-        if len(reads) != 1 or not absorbed or reads[0].view != views.identity(type_of(sums).size):
-            continue
-        chain = Chain(graph, demanded, reads[0])
-        bias, residual = chain.bias(type_of(sums).size, type_of(sums).shape[-1]), chain.residual()
-        epilogue = Epilogue(bias is not None, residual is not None, activation(chain))
-        if epilogue == Epilogue():
-            continue
-        result, addends = graph.names[chain.end], list(filter(None, (bias, residual)))
-        demanded.add(chain.end)
-        # A convolution whose sums are now a residual must leave them as they are.
-        demanded.update(graph.nodes.reads.get(residual[0], ()) if residual else ())
-        shape = type_of(sums).shape
-        fused = _FusedConvolution(
-            Bound(equation.primitive, tuple((equation.params | {"epilogue": epilogue}).items())),
-            ((1, shape[-1]),) * epilogue.bias + (shape,) * epilogue.residual,
-            tuple(view for _, view in addends),
-            graph.order_of(result),
-            type_of(result).shape,
-        )
-        inputs = [*equation.invars, *(source for source, _ in addends)]
-        yield Replacement(fused, inputs, [result], origin=equation)
+@rule(Op((packed_conv_p, packed_var_conv_p)))
+def packed_epilogue(match: Match) -> Replacement | None:
+    """For `freeze`: at any size, and with any activation that the kernels have."""
+    is_bare = match.params["epilogue"] == Epilogue()
+    return _fuse(match, ANY_SIZE, only_clamps=False) if is_bare else None

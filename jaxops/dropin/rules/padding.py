@@ -1,77 +1,86 @@
-"""Zeros added before a convolution, or cut off its gradient, become its own padding."""
+"""Padding before a convolution or a pooling, or cropping after one, joins its own padding."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
 
-from jaxops._core.hooks import Atom, JaxprEqn, type_of
-from jaxops.dropin import replaceable
-from jaxops.dropin.rewriting.function import Function, Replacement, is_static, scalar
-from jaxops.dropin.rules.memory_order import Bound
+from jaxops._core import checks
+from jaxops._graph.atoms import is_static, scalar
+from jaxops._graph.patterns import Op
+from jaxops._graph.rewriting import Match, Replacement, require, rule
+from jaxops._jax.core import Atom, JaxprEqn, type_of
+from jaxops.dropin.rules import convolution
 
-Pairs = Sequence[tuple[int, int]]
+# What each pads with.
+_FILLS = {
+    "conv_general_dilated": 0,
+    "reduce_window_sum": 0,
+    "reduce_window_max": -math.inf,
+    "reduce_window_min": math.inf,
+}
+PADDED_WINDOW = Op(" ".join(_FILLS), Op("pad", "x", "fill", name="pad"))
 
 
 def _with_more_padding(
-    convolution: JaxprEqn, lhs: Atom, added: Pairs, spec: Sequence[int], outputs: Sequence[Any]
-) -> Replacement | None:
-    """`added` is by axis of an array whose layout is `spec`."""
-    rhs, params = convolution.invars[1], dict(convolution.params)
-    if any(added[axis] != (0, 0) for axis in spec[:2]) or not all(map(is_static, (lhs, rhs))):
-        return None
-    params["padding"] = tuple(
+    window: JaxprEqn, added: Sequence[tuple[int, int]], axes: Sequence[int]
+) -> JaxprEqn:
+    """`added` is for each axis of an array, of which the window slides along `axes`."""
+    others = (pair for axis, pair in enumerate(added) if axis not in axes)
+    require(not any(map(any, others)), "it is along the batch or the channels")
+    padding = tuple(
         (low + added[axis][0], high + added[axis][1])
-        for (low, high), axis in zip(params["padding"], spec[2:], strict=True)
+        for (low, high), axis in zip(window.params["padding"], axes, strict=True)
     )
-    # It is for our kernels alone. XLA itself is wrong for some negative paddings.
-    with convolution.ctx.manager:
-        found = replaceable.replacement(
-            convolution.primitive, [type_of(lhs), type_of(rhs)], params, "cpu"
-        )
-    compute = Bound(convolution.primitive, tuple(params.items()))
-    return Replacement(compute, [lhs, rhs], outputs, convolution) if callable(found) else None
+    return window.replace(params=window.params | {"padding": padding})
 
 
-def _is_zero(atom: Atom, function: Function) -> bool:
-    cast = function.producer_of(atom, "convert_element_type")
-    return scalar(cast.invars[0] if cast else atom) == 0
+def absorbing_pad(window: JaxprEqn, pad: JaxprEqn, x: Atom, fill: Atom) -> JaxprEqn:
+    """For a match of `PADDED_WINDOW`: the window's equation on the unpadded array."""
+    params, config = window.params, pad.params["padding_config"]
+    require(scalar(fill) == _FILLS[window.primitive.name], "it pads with another value")
+    amounts = [amount for axis in config for amount in axis]
+    require(
+        all(checks.is_integer(n) and n >= 0 for n in amounts), "its padding crops, or is symbolic"
+    )
+    dilation = params.get("lhs_dilation") or params.get("base_dilation", ())
+    is_dilated = any(gap for *_, gap in config) or any(step != 1 for step in dilation)
+    require(not is_dilated, "its input is dilated")
+    numbers = params.get("dimension_numbers")
+    axes = numbers.lhs_spec[2:] if numbers else range(len(config))
+    joined = _with_more_padding(window, [(low, high) for low, high, _ in config], axes)
+    return joined.replace(invars=[x, *window.invars[1:]])
 
 
-def before(equation: JaxprEqn, function: Function) -> Replacement | None:
-    pad = function.producer_of(equation.invars[0], "pad")
-    if pad is None or not _is_zero(pad.invars[1], function) or not is_static(pad.outvars[0]):
-        return None
-    config = pad.params["padding_config"]
-    spreads = any(step != 1 for step in equation.params["lhs_dilation"])
-    if spreads or any(low < 0 or high < 0 or gap for low, high, gap in config):
-        return None
-    added = [(low, high) for low, high, _ in config]
-    spec = equation.params["dimension_numbers"].lhs_spec
-    return _with_more_padding(equation, pad.invars[0], added, spec, equation.outvars)
+def _if_on_our_kernels(equation: JaxprEqn) -> Replacement:
+    """XLA itself is wrong for some negative paddings."""
+    convolution.planned(equation)
+    return [equation]
 
 
-def _cropping(equation: JaxprEqn) -> Pairs | None:
+@rule(Op("conv_general_dilated", *PADDED_WINDOW.operands))
+def pad_before_conv(match: Match, pad: JaxprEqn, x: Atom, fill: Atom) -> Replacement:
+    return _if_on_our_kernels(absorbing_pad(match.equation, pad, x, fill))
+
+
+def _cropping(equation: JaxprEqn) -> list[tuple[int, int]] | None:
     """What a slice or a pad takes off each end, as negative padding, if it does no more."""
     params, shape = equation.params, type_of(equation.invars[0]).shape
     if equation.primitive.name == "pad":
-        crops = all(
-            low <= 0 and high <= 0 and not gap for low, high, gap in params["padding_config"]
-        )
-        return [(low, high) for low, high, _ in params["padding_config"]] if crops else None
+        config = params["padding_config"]
+        crops = all(low <= 0 and high <= 0 and not gap for low, high, gap in config)
+        return [(low, high) for low, high, _ in config] if crops else None
     if any(step != 1 for step in params["strides"] or ()):
         return None
     ends = zip(params["start_indices"], params["limit_indices"], shape, strict=True)
     return [(-start, limit - size) for start, limit, size in ends]
 
 
-def after(equation: JaxprEqn, function: Function) -> Replacement | None:
-    source, (result,) = equation.invars[0], equation.outvars
-    convolution = function.producer_of(source, "conv_general_dilated")
-    if convolution is None or len(function.users_of(source)) > 1:
+@rule(Op("pad slice", Op("conv_general_dilated", name="conv")))
+def crop_after_conv(match: Match, conv: JaxprEqn) -> Replacement | None:
+    """The gradient of a padded convolution has this form."""
+    (whole,) = conv.outvars
+    if not is_static(whole, match.result) or not (cropped := _cropping(match.equation)):
         return None
-    if not all(map(is_static, (source, result))) or not type_of(result).size:
-        return None
-    added = _cropping(equation)
-    if added is None or any(step != 1 for step in convolution.params["window_strides"]):
-        return None
-    spec = convolution.params["dimension_numbers"].out_spec
-    return _with_more_padding(convolution, convolution.invars[0], added, spec, [result])
+    require(match.function.is_used_once(whole), "the whole result is used elsewhere")
+    require(all(step == 1 for step in conv.params["window_strides"]), "the convolution has strides")
+    joined = _with_more_padding(conv, cropped, conv.params["dimension_numbers"].out_spec[2:])
+    return _if_on_our_kernels(joined.replace(outvars=[match.result]))

@@ -1,154 +1,153 @@
-"""Resampling along one axis, as `jax.image.resize` and its gradient do it.
+"""Puts `jax.image.resize`, and its gradient, on our kernel, one axis at a time.
 
-That is a product with a matrix that is mostly zeros, or a gather, or a gather's gradient. Their
-matrix or indices follow from the shapes alone, which is how they are told from other layers. The
-kernel is right for any values: it skips zero weights but keeps the NaN that they would make of an
-infinity, a gather copies bits, and a scatter adds in XLA's order.
+JAX writes that as a product with a matrix that is mostly zeros, a gather, or a gather's gradient.
+Their matrix or indices follow from the shapes alone, which is how they are told from other layers.
+The kernel is right for any values: it skips zero weights but keeps the NaN that they would make of
+an infinity, a gather copies bits, and a scatter adds in XLA's order.
 """
 
-import dataclasses
 import math
 
 import jax
 import numpy as np
 
 from jaxops._core import checks
-from jaxops._core.hooks import Atom, JaxprEqn, Var, type_of
 from jaxops._framework.factory import call
-from jaxops.dropin import worthwhile
-from jaxops.dropin.rewriting import evaluation
-from jaxops.dropin.rewriting.function import Function, Replacement, is_positive_zero
-from jaxops.dropin.rules.memory_order import PlacesOf, stored
-from jaxops.dropin.rules.plain_products import why_not_plain
+from jaxops._graph.atoms import scalar
+from jaxops._graph.layouts import Layout, in_memory_order
+from jaxops._graph.patterns import Op
+from jaxops._graph.rewriting import Match, Replacement, require, rule
+from jaxops._jax.core import Atom, type_of
+from jaxops.dropin import cost_model
+from jaxops.dropin.rules import products
+from jaxops.dropin.rules.layout import layouts_of
 from jaxops.primitives.resample import By, resample_p
 
 _MODES = jax.lax.GatherScatterMode
-_LEAST_RANK = 3
+_MIN_RANK = 3
 # XLA never stores a gather's result if its user can take it value by value.
-_MOST_GROWTH = 16
+_MAX_GROWTH = 16
 
 
-@dataclasses.dataclass(frozen=True)
-class _Resampling:
-    """Runs in the order of x's memory.
+def _resample(
+    x: jax.Array,
+    table: jax.Array,
+    layouts: tuple[Layout, Layout],
+    axis: int,
+    size: int,
+    by: By,
+    transposed: bool,
+) -> jax.Array:
+    """Takes x's `axis` to `size` positions. `layouts` are x's and the result's.
 
-    Attributes:
-      places, order: where each axis of x, and of the result, lies in that memory.
-      axis: the one of x that is resampled, to `size` positions.
-      transposed: whether the weights are `(outputs, inputs)`.
+    `transposed` says that the weights are `(outputs, inputs)`.
     """
-
-    places: tuple[int, ...]
-    order: tuple[int, ...]
-    axis: int
-    size: int
-    by: By
-    transposed: bool = False
-
-    def __call__(self, x: jax.Array, table: jax.Array) -> jax.Array:
-        x, axis = x.transpose(np.argsort(self.places).tolist()), self.places[self.axis]
-        before, after = x.shape[:axis], x.shape[axis + 1 :]
-        if self.by != "weights":
-            table = table.reshape(-1).clip(-1, checks.MAX_EXTENT).astype(np.int32)
-        y = call(
-            resample_p,
-            x.reshape(math.prod(before), x.shape[axis], -1),
-            table.T if self.transposed else table,
-            by=self.by,
-            size=self.size,
-            implementation=None,
-        )
-        return y.reshape(*before, self.size, *after).transpose(self.order)
+    x, axis = x.transpose(np.argsort(layouts[0]).tolist()), layouts[0][axis]
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    if by != "weights":
+        table = table.reshape(-1).clip(-1, checks.MAX_EXTENT).astype(np.int32)
+    lines = x.reshape(math.prod(before), x.shape[axis], -1)
+    y = call(
+        resample_p, lines, table.T if transposed else table, by=by, size=size, implementation=None
+    )
+    return y.reshape(*before, size, *after).transpose(layouts[1])
 
 
-def _image_side(equation: JaxprEqn) -> int:
-    return int(type_of(equation.invars[0]).ndim == 2)
+def _replace(
+    match: Match, x: Atom, table: Atom, axis: int, to: int, by: By, transposed: bool = False
+) -> Replacement:
+    """x's `axis` becomes the result's axis `to`."""
+    result = type_of(match.result)
+    require(result.dtype == np.float32, f"the kernel takes float32, not {result.dtype}")
+    cost_model.check_size(type_of(x), type_of(table), result)
+    require(type_of(x).size and result.size, "an operand or the result is empty")
+    own = layouts_of(match).of(x)
+    others = [place for i, place in enumerate(own) if i != axis]
+    layout = (*others[:to], own[axis], *others[to:])
+    layouts_of(match).note([match.result], layout)
+    how = {"axis": axis, "size": result.shape[to], "by": by, "transposed": transposed}
+    return match.replace(_resample, x, table, layouts=(own, layout), results=None, **how)
 
 
-def _is_sparse(equation: JaxprEqn, function: Function, channels: int) -> bool:
-    side, summed = _image_side(equation), equation.params["dimension_numbers"][0]
-    x, weights = equation.invars[side], equation.invars[1 - side]
-    if not isinstance(weights, Var) or weights not in function.fixed or why_not_plain(equation):
-        return False
-    if len(summed[0]) != 1 or type_of(x).ndim < _LEAST_RANK or type_of(weights).ndim != 2:
-        return False
-    values = evaluation.estimate(weights, function)
-    return values is not None and worthwhile.is_sparse(values, channels)
+def _image_side(match: Match) -> int:
+    return int(type_of(match.equation.invars[0]).ndim == 2)
 
 
-def is_resampling(equation: JaxprEqn, function: Function) -> bool:
+def _fixed_weights(match: Match) -> np.ndarray | None:
+    """Roughly, if the product applies to one axis of an image a matrix that its shapes decide."""
+    side, summed = _image_side(match), match.params["dimension_numbers"][0]
+    x, weights = match.equation.invars[side], match.equation.invars[1 - side]
+    if len(summed[0]) != 1 or type_of(x).ndim < _MIN_RANK or type_of(weights).ndim != 2:
+        return None
+    constants = match.constants
+    return constants.estimate(weights) if constants.follows_from_shapes(weights) else None
+
+
+def is_resampling(match: Match) -> bool:
     """Whether a product is better without its zeros, at least if its image has many channels."""
-    return _is_sparse(equation, function, channels=64)
+    weights = _fixed_weights(match)
+    return weights is not None and cost_model.is_sparse(weights, channels=64)
 
 
-def _product(equation: JaxprEqn, function: Function, places_of: PlacesOf) -> Replacement | None:
-    side, summed = _image_side(equation), equation.params["dimension_numbers"][0]
-    x, weights = equation.invars[side], equation.invars[1 - side]
-    if len(summed[side]) != 1:
+@rule(Op("dot_general"))
+def resize_by_weights(match: Match) -> Replacement | None:
+    if (values := _fixed_weights(match)) is None:
         return None
-    places, (axis,), transposed = places_of(x), summed[side], summed[1 - side][0] == 1
-    channels = math.prod(stored(type_of(x).shape, places)[places[axis] + 1 :])
-    if not _is_sparse(equation, function, channels):
-        return None
-    others = [place for i, place in enumerate(places) if i != axis]
-    order = (places[axis], *others) if side else (*others, places[axis])
-    size = type_of(weights).shape[not transposed]
-    compute = _Resampling(places, order, axis, size, "weights", transposed)
-    return Replacement(compute, [x, weights], equation.outvars)
+    products.check_plain_product(match.equation)
+    side, summed = _image_side(match), match.params["dimension_numbers"][0]
+    x, weights, (axis,) = match.equation.invars[side], match.equation.invars[1 - side], summed[side]
+    layout = layouts_of(match).of(x)
+    channels = math.prod(in_memory_order(type_of(x).shape, layout)[layout[axis] + 1 :])
+    require(
+        cost_model.is_sparse(values, channels),
+        "it resamples an image so small, or with so few channels, that XLA is as fast",
+    )
+    to = 0 if side else type_of(x).ndim - 1
+    return _replace(match, x, weights, axis, to, "weights", transposed=summed[1 - side][0] == 1)
 
 
 def _picked_axis(
-    whole: Atom, picked: Atom, indices: Atom, kept: tuple[int, ...], *axes: tuple[int, ...]
+    match: Match,
+    whole: Atom,
+    picked: Atom,
+    indices: Atom,
+    kept: tuple[int, ...],
+    *axes: tuple[int, ...],
 ) -> int | None:
-    """If `picked` has the indexed positions of one of `whole`'s axes, and all of the others."""
+    """If `picked` has some positions of one of `whole`'s axes, and all of the others."""
     if len(set(axes)) != 1 or len(axes[0]) != 1 or type_of(indices).shape[1:] != (1,):
         return None
-    (axis,), shape = axes[0], type_of(whole).shape
-    if type_of(indices).dtype not in (np.int32, np.int64) or len(shape) < _LEAST_RANK:
-        return None
-    count = type_of(indices).shape[0]
-    if count > _MOST_GROWTH * shape[axis] or shape[axis] > checks.MAX_EXTENT:
-        return None
+    (axis,), shape, count = axes[0], type_of(whole).shape, type_of(indices).shape[0]
     in_place = kept == tuple(i for i in range(len(shape)) if i != axis)
-    expected = (*shape[:axis], count, *shape[axis + 1 :])
-    return axis if in_place and type_of(picked).shape == expected else None
+    if not in_place or type_of(picked).shape != (*shape[:axis], count, *shape[axis + 1 :]):
+        return None
+    if len(shape) < _MIN_RANK or not match.constants.follows_from_shapes(indices):
+        return None
+    cost_model.check_size(type_of(whole), type_of(picked), type_of(indices))
+    require(type_of(indices).dtype in (np.int32, np.int64), "its indices are not int32 or int64")
+    require(shape[axis] <= checks.MAX_EXTENT, "its axis is out of the kernel's range")
+    require(count <= _MAX_GROWTH * shape[axis], "it enlarges so much that XLA need not store it")
+    return axis
 
 
-def _gather(equation: JaxprEqn, function: Function, places_of: PlacesOf) -> Replacement | None:
-    (x, indices), (y,), params = equation.invars, equation.outvars, equation.params
-    numbers = params["dimension_numbers"]
+@rule(Op("gather", "x", "indices"))
+def resize_by_gather(match: Match, x: Atom, indices: Atom) -> Replacement | None:
+    numbers = match.params["dimension_numbers"]
     axes = numbers.offset_dims, numbers.collapsed_slice_dims, numbers.start_index_map
-    axis = _picked_axis(x, y, indices, *axes)
-    clamps = params["mode"] in (_MODES.PROMISE_IN_BOUNDS, _MODES.CLIP)
-    if axis is None or not clamps or not isinstance(indices, Var) or indices not in function.fixed:
+    if (axis := _picked_axis(match, x, match.result, indices, *axes)) is None:
         return None
-    compute = _Resampling(places_of(x), places_of(x), axis, type_of(y).shape[axis], "gather")
-    return Replacement(compute, [x, indices], [y])
+    clamps = match.params["mode"] in (_MODES.PROMISE_IN_BOUNDS, _MODES.CLIP)
+    require(clamps, "it fills in for indices that are out of bounds")
+    return _replace(match, x, indices, axis, axis, "gather")
 
 
-def _scatter(equation: JaxprEqn, function: Function, places_of: PlacesOf) -> Replacement | None:
-    (base, indices, dy), (dx,), params = equation.invars, equation.outvars, equation.params
-    numbers = params["dimension_numbers"]
-    axes = (
-        numbers.update_window_dims,
-        numbers.inserted_window_dims,
-        numbers.scatter_dims_to_operand_dims,
-    )
-    axis = _picked_axis(dx, dy, indices, *axes)
-    drops = params["mode"] in (_MODES.PROMISE_IN_BOUNDS, _MODES.FILL_OR_DROP)
-    if axis is None or not drops or not isinstance(indices, Var) or indices not in function.fixed:
+@rule(Op("scatter-add", Op("broadcast_in_dim", "zero"), "indices", "dy"))
+def resize_by_scatter(match: Match, zero: Atom, indices: Atom, dy: Atom) -> Replacement | None:
+    numbers = match.params["dimension_numbers"]
+    axes = numbers.inserted_window_dims, numbers.scatter_dims_to_operand_dims
+    axis = _picked_axis(match, match.result, dy, indices, numbers.update_window_dims, *axes)
+    if axis is None or scalar(zero) != 0 or np.signbit(scalar(zero)):
         return None
-    zeros = function.producer_of(base, "broadcast_in_dim")
-    if zeros is None or not is_positive_zero(zeros.invars[0]):
-        return None
-    compute = _Resampling(places_of(dy), places_of(dy), axis, type_of(dx).shape[axis], "scatter")
-    return Replacement(compute, [dy, indices], [dx])
-
-
-_RULES = {"dot_general": _product, "gather": _gather, "scatter-add": _scatter}
-
-
-def replace(equation: JaxprEqn, function: Function, places_of: PlacesOf) -> Replacement | None:
-    if type_of(equation.outvars[0]).dtype != np.float32:
-        return None
-    return _RULES[equation.primitive.name](equation, function, places_of)
+    drops = match.params["mode"] in (_MODES.PROMISE_IN_BOUNDS, _MODES.FILL_OR_DROP)
+    require(drops, "it clamps indices that are out of bounds")
+    return _replace(match, dy, indices, axis, axis, "scatter")

@@ -10,22 +10,22 @@ import numpy as np
 
 from jaxops._calling.ragged_batch import check_tensor
 from jaxops._core import pixels
-from jaxops._core.hooks import JaxprEqn
 from jaxops._core.parameters import Bounds
+from jaxops._jax.core import JaxprEqn
 from jaxops.lod import LoDTensor, concrete, resize_rows
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value, zero_unless
+from jaxops.ragged.lifting.capacities import Capacities, Side
 from jaxops.ragged.lifting.domain import Domain
 from jaxops.ragged.lifting.guards import Region, all_hold
-from jaxops.ragged.lifting.layout import Layout, Side
 from jaxops.ragged.lifting.refusal import OP
 from jaxops.ragged.lifting.symbols import Shape
-from jaxops.ragged.lifting.tracing import Argument, Trace
+from jaxops.ragged.lifting.tracing import SampleType, Trace
 
 _SIDES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 
 
-class Arguments:
+class BatchArguments:
     """`leaves` are LoDTensors and arrays with an entry for each sample. The first is the sample."""
 
     def __init__(
@@ -59,14 +59,14 @@ class Arguments:
             )
         return leaf if isinstance(leaf, LoDTensor) else jnp.asarray(leaf)
 
-    def of_one_sample(self) -> list[Argument]:
+    def of_one_sample(self) -> list[SampleType]:
         def formula(symbol: str) -> str:
             return f"{self._units[symbol]}*{symbol}" if symbol in self._units else symbol
 
         return [
-            Argument((*map(formula, self.symbols[i]), x.channels), jax.typeof(x.data))
+            SampleType((*map(formula, self.symbols[i]), x.channels), jax.typeof(x.data))
             if i in self.tensors
-            else Argument(x.shape[1:], jax.typeof(x))
+            else SampleType(x.shape[1:], jax.typeof(x))
             for i, x in enumerate(self.leaves)
         ]
 
@@ -85,7 +85,7 @@ class Arguments:
         samples = {i: {name: n[i] for name, n in sides.items()} for i in range(self.count)}
         return Domain(least, most, areas, {i: s for i, s in samples.items() if all(s.values())})
 
-    def _layout(self, trace: Trace, plain_divisions: Set[JaxprEqn]) -> Layout:
+    def _capacities(self, trace: Trace, plain_divisions: Set[JaxprEqn]) -> Capacities:
         sides, bounds = {}, dict[Shape, Bounds]()
         for i, x in self.tensors.items():
             own = Bounds(x.capacity, x.max_size, x.rank)
@@ -95,7 +95,7 @@ class Arguments:
                     sides[symbol] = Side(
                         i, own, axis, self._units.get(symbol, 1), trace.least[symbol]
                     )
-        return Layout(self.count, sides, trace.function.axis_name, bounds, plain_divisions)
+        return Capacities(self.count, sides, trace.function.axis_name, bounds, plain_divisions)
 
     def _raise_if(self, broken: np.ndarray, i: int, problem: str) -> None:
         for sample in np.flatnonzero(broken)[:1]:
@@ -104,10 +104,12 @@ class Arguments:
                 f"{OP}: sample {sample} of {self.names[i]} has size {size}, {problem}."
             )
 
-    def _problems(self, layout: Layout, trace: Trace, sizes: dict[int, Any], xp: Any) -> Any:
+    def _problems(
+        self, capacities: Capacities, trace: Trace, sizes: dict[int, Any], xp: Any
+    ) -> Any:
         """For each way to go wrong, the samples that do, the argument, and the words for it."""
-        sides = {name: sizes[s.argument][s.axis] // s.unit for name, s in layout.sides.items()}
-        for name, side in layout.sides.items():
+        sides = {name: sizes[s.argument][s.axis] // s.unit for name, s in capacities.sides.items()}
+        for name, side in capacities.sides.items():
             length, least = sizes[side.argument][side.axis], side.least * side.unit
             yield (
                 length % side.unit != 0,
@@ -138,12 +140,12 @@ class Arguments:
         self, trace: Trace, excluded: Sequence[Region], plain_divisions: Set[JaxprEqn]
     ) -> tuple[Batch, list[Value], Any]:
         """The batch, its values, and whether its sizes are valid. Concrete ones raise if not."""
-        layout, known = self._layout(trace, plain_divisions), self._is_concrete
+        capacities, known = self._capacities(trace, plain_divisions), self._is_concrete
         xp: Any = np if known else jnp
         sizes = {i: [xp.asarray(size) for size in x.sizes] for i, x in self.tensors.items()}
         present = xp.stack([(xp.stack(size) != 0).all(0) for size in sizes.values()]).any(0)
         valid: Any = True
-        for broken, i, problem in self._problems(layout, trace, sizes, xp):
+        for broken, i, problem in self._problems(capacities, trace, sizes, xp):
             if known:
                 self._raise_if(broken & present, i, problem)
             else:
@@ -151,11 +153,13 @@ class Arguments:
         if not known:
             for x in self.tensors.values():
                 valid &= pixels.sizes_fit(x.sizes, x.capacity, x.max_size)
-            sides = {name: sizes[s.argument][s.axis] // s.unit for name, s in layout.sides.items()}
+            sides = {
+                name: sizes[s.argument][s.axis] // s.unit for name, s in capacities.sides.items()
+            }
             for region in excluded:
                 valid &= ~(all_hold(region, sides, jnp) & present).any()
-        batch = Batch(layout, {}, jnp.asarray(present & valid))
-        for name, side in layout.sides.items():
+        batch = Batch(capacities, {}, jnp.asarray(present & valid))
+        for name, side in capacities.sides.items():
             lengths = batch.value(jnp.asarray(sizes[side.argument][side.axis]), ()).data
             batch.sides[name] = jnp.maximum(lengths // side.unit, side.least)
         return (

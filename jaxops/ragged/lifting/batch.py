@@ -2,16 +2,16 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxops._core import pixels
-from jaxops._core.hooks import ShapedArray
 from jaxops._core.parameters import Bounds
+from jaxops._jax.core import ShapedArray, Tracer
 from jaxops.ragged.lifting import symbols
-from jaxops.ragged.lifting.layout import Layout
+from jaxops.ragged.lifting.capacities import Capacities
 from jaxops.ragged.lifting.symbols import Shape, Size
 
 _STATIC = {"static": True}
@@ -21,21 +21,6 @@ def with_shape(like: ShapedArray, shape: Shape) -> ShapedArray:
     """One sample's type. It keeps the axes of a `shard_map` over which the array varies."""
     whole = like.sharding.update(spec=jax.P())
     return like.update(shape=shape, sharding=whole)
-
-
-class Padded(NamedTuple):
-    """How a value came of padding another with a constant."""
-
-    original: "Value"
-    amounts: tuple[tuple[Size, Size], ...]
-    fill: float
-
-
-class Total(NamedTuple):
-    """How a value came of summing over the named axis, with `size` places for its `terms`."""
-
-    size: int
-    terms: jax.Array
 
 
 @jax.tree_util.register_dataclass
@@ -124,15 +109,14 @@ class Batch:
       in_rule: whether a custom derivative is being lifted. JAX transposes what that computes.
     """
 
-    layout: Layout
+    capacities: Capacities
     sides: dict[str, jax.Array]
     present: jax.Array
     in_rule: bool = False
-    _origins: dict[int, tuple[Value, Padded | Total]] = dataclasses.field(default_factory=dict)
     _grids: dict[Shape, Grid] = dataclasses.field(default_factory=dict)
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.sides, self.present), (self.layout, self.in_rule)
+        return (self.sides, self.present), (self.capacities, self.in_rule)
 
     @classmethod
     def tree_unflatten(cls, static: Any, arrays: Any) -> Self:
@@ -140,13 +124,7 @@ class Batch:
 
     def inner(self, in_rule: bool = False) -> "Batch":
         """For a function that JAX traces on its own, whose arrays must not be kept here."""
-        return Batch(self.layout, self.sides, self.present, self.in_rule or in_rule)
-
-    def note_origin(self, value: Value, origin: Padded | Total) -> None:
-        self._origins[id(value)] = value, origin  # which keeps the identity from being reused
-
-    def origin_of(self, value: Value) -> Padded | Total | None:
-        return self._origins.get(id(value), (None, None))[1]
+        return Batch(self.capacities, self.sides, self.present, self.in_rule or in_rule)
 
     def size(self, size: Size) -> jax.Array:
         """`(B,)`."""
@@ -154,19 +132,19 @@ class Batch:
         return jnp.broadcast_to(jnp.asarray(value, jnp.int32), self.present.shape)
 
     def grid(self, shape: Shape) -> Grid:
-        key = self.layout.spelling_of(symbols.spatial_sizes(shape))
+        key = self.capacities.spelling_of(symbols.spatial_sizes(shape))
         if key not in self._grids:
             sizes = tuple(jnp.where(self.present, self.size(n), 0) for n in key)
-            self._grids[key] = Grid(sizes, self.layout.bounds_of(key), self.present)
+            self._grids[key] = Grid(sizes, self.capacities.bounds_of(key), self.present)
         return self._grids[key]
 
     @functools.cached_property
     def _stand_ins(self) -> jax.Array:
-        return jnp.where(self.present, jnp.arange(self.layout.count), jnp.argmax(self.present))
+        return jnp.where(self.present, jnp.arange(self.capacities.count), jnp.argmax(self.present))
 
     def value(self, data: jax.Array, shape: Shape) -> Value:
         """For data that may not be right yet at the empty samples."""
-        if not symbols.spatial_axes(shape) and self.layout.count:
+        if not symbols.spatial_axes(shape) and self.capacities.count:
             data = data[self._stand_ins]
         return Value(data, shape)
 
@@ -188,7 +166,7 @@ class Batch:
         """A shared array. Its gradient leaves out the spare rows, where zero may meet NaN."""
         grid = self.grid(shape)
         data = jax.lax.broadcast(array, (grid.bounds.capacity,))
-        is_constant = not isinstance(array, jax.core.Tracer)
+        is_constant = not isinstance(array, Tracer)
         if is_constant or not grid.sizes or not jnp.issubdtype(data.dtype, jnp.inexact):
             return data
         return (

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._calling import running, statistics
-from jaxops._core.hooks import JaxprEqn
+from jaxops._jax.core import JaxprEqn
 
 
 def is_ours(equation: JaxprEqn) -> bool:

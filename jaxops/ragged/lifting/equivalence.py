@@ -14,16 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import dot_general_p
 
-from jaxops._core.hooks import JaxprEqn
-from jaxops.dropin.tagging import tagged
-from jaxops.ragged.lifting.flattening import Array, Flat, Node
+from jaxops._graph.tagging import tagged
+from jaxops._jax.core import JaxprEqn, Tracer, eval_context
+from jaxops.ragged.lifting.flattening import FlatArray, FlatGraph, FlatNode
 
 # These are never paired: two that look alike are too often different steps.
 _MOVES = (
     *("broadcast_in_dim", "reshape", "transpose", "rev", "pad", "concatenate"),
     *("slice", "dynamic_slice", "gather", "convert_element_type"),
 )
-_MOST_VALUES = 1 << 26
+_MAX_VALUES = 1 << 26
 
 
 class Comparison(NamedTuple):
@@ -34,7 +34,7 @@ class Comparison(NamedTuple):
     where: JaxprEqn | None = None
 
 
-def _needed(arrays: Iterable[Array], ends: Any = ()) -> set[Node]:
+def _needed(arrays: Iterable[FlatArray], ends: Any = ()) -> set[FlatNode]:
     """The nodes that the arrays come from, back to any of the `ends`."""
     found, waiting = set(), list(arrays)
     while waiting:
@@ -44,7 +44,7 @@ def _needed(arrays: Iterable[Array], ends: Any = ()) -> set[Node]:
     return found
 
 
-def _paired(first: list[Node], second: list[Node]) -> dict[Node, Node]:
+def _paired(first: list[FlatNode], second: list[FlatNode]) -> dict[FlatNode, FlatNode]:
     """From the second's nodes to the first's."""
     first, second = (
         [
@@ -64,7 +64,9 @@ def _paired(first: list[Node], second: list[Node]) -> dict[Node, Node]:
 class _Numbering:
     """Equal numbers mean equal values, if each of the `pairs` is equal."""
 
-    def __init__(self, nodes: Sequence[Node], pairs: dict[Node, Node], by_shape: bool) -> None:
+    def __init__(
+        self, nodes: Sequence[FlatNode], pairs: dict[FlatNode, FlatNode], by_shape: bool
+    ) -> None:
         self._table: dict[Hashable, int] = {}
         self._by_shape = by_shape
         self._numbers = {
@@ -77,7 +79,7 @@ class _Numbering:
     def _new(self, key: Hashable) -> int:
         return self._table.setdefault(key, len(self._table))
 
-    def __call__(self, array: Array) -> tuple[int, int]:
+    def __call__(self, array: FlatArray) -> tuple[int, int]:
         node = array.node
         if node in self._numbers:
             return self._numbers[node], array.place
@@ -95,21 +97,23 @@ def _random(rng: np.random.Generator, size: int, dtype: Any) -> Any:
     return (abs(values) if size == 1 else values).astype(dtype)
 
 
-def _run(pairs: list[tuple[Array, Array]], nodes: list[Node], number: _Numbering) -> list[Any]:
+def _run(
+    pairs: list[tuple[FlatArray, FlatArray]], nodes: list[FlatNode], number: _Numbering
+) -> list[Any]:
     """The pairs' values. The inputs that are not among the `nodes` are random, unless known."""
     rng, inner, given = np.random.default_rng(0), set(nodes), {}
     wanted = [array for pair in pairs for array in pair]
     for array in (*wanted, *(array for node in nodes for array in node.inputs)):
         if array.node not in inner and number(array) not in given:
             value = array.node.value
-            if value is None or isinstance(value, jax.core.Tracer):
+            if value is None or isinstance(value, Tracer):
                 value = _random(rng, math.prod(array.shape), array.dtype)
             given[number(array)] = (
                 np.asarray(value).astype(array.dtype) if array.node.is_fixed else value
             )
 
     def compute(given: dict[tuple[int, int], Any]) -> list[Any]:
-        def read(array: Array) -> Any:
+        def read(array: FlatArray) -> Any:
             return jax.lax.reshape(given[number(array)], array.shape)
 
         for node in nodes:
@@ -119,7 +123,7 @@ def _run(pairs: list[tuple[Array, Array]], nodes: list[Node], number: _Numbering
                 *map(read, node.inputs), **primitive.get_bind_params(node.params)
             )
             for place, result in enumerate(results if primitive.multiple_results else [results]):
-                given[number(Array(node, place, (), None))] = result
+                given[number(FlatArray(node, place, (), None))] = result
         return [_as_numbers(read(array)) for array in wanted]
 
     options = {"xla_backend_optimization_level": 0}
@@ -139,19 +143,25 @@ def _is_close(a: np.ndarray, b: np.ndarray) -> bool:
     return np.allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
-def _first_equation(pair: tuple[Array, Array], nodes: Sequence[Node], ends: Any) -> JaxprEqn | None:
+def _first_equation(
+    pair: tuple[FlatArray, FlatArray], nodes: Sequence[FlatNode], ends: Any
+) -> JaxprEqn | None:
     needed = _needed(pair, ends)
     unpaired = (node for node in nodes if node in needed and node not in ends)
     return next(unpaired, pair[0].node).equation
 
 
 def _compare_between(
-    paired: dict[Node, Node], first: Flat, second: Flat, live: list[Node], by_shape: bool
-) -> tuple[Comparison, list[Node | None]]:
+    paired: dict[FlatNode, FlatNode],
+    first: FlatGraph,
+    second: FlatGraph,
+    live: list[FlatNode],
+    by_shape: bool,
+) -> tuple[Comparison, list[FlatNode | None]]:
     """Also the second's paired nodes whose inputs differ. None stands for the results."""
     ends, number = {*paired, *paired.values()}, _Numbering(live, paired, by_shape)
     alike: list[Any] = [(a.inputs, b.inputs, b) for b, a in paired.items()]
-    open_pairs: dict[Hashable, tuple[tuple[Array, Array], list[Node | None]]] = {}
+    open_pairs: dict[Hashable, tuple[tuple[FlatArray, FlatArray], list[FlatNode | None]]] = {}
     for ours, theirs, user in [*alike, (first.results, second.results, None)]:
         for a, b in zip(ours, theirs, strict=True):
             if number(a) != number(b) and 0 not in a.shape:
@@ -161,10 +171,10 @@ def _compare_between(
     pairs = [pair for pair, _ in open_pairs.values()]
     between = _needed((array for pair in pairs for array in pair), ends) - ends
     nodes = [node for node in live if node in between]
-    if any(math.prod(a.shape) > _MOST_VALUES for node in nodes for a in node.inputs):
+    if any(math.prod(a.shape) > _MAX_VALUES for node in nodes for a in node.inputs):
         return Comparison(None), []
     try:
-        with jax.core.eval_context(), tagged(False), jax.debug_nans(False), jax.debug_infs(False):
+        with eval_context(), tagged(False), jax.debug_nans(False), jax.debug_infs(False):
             values = _run(pairs, nodes, number)
     except Exception:  # an equation that cannot run alone, or not at this size
         return Comparison(False, True, nodes[0].equation if nodes else None), []
@@ -177,7 +187,7 @@ def _compare_between(
     return Comparison(False, True, where), [user for _, users in differing for user in users]
 
 
-def compare(first: Flat, second: Flat, by_shape: bool = False) -> Comparison:
+def compare(first: FlatGraph, second: FlatGraph, by_shape: bool = False) -> Comparison:
     """With `by_shape`, any two constants of one shape and type count as equal."""
     if [array[2:] for array in first.results] != [array[2:] for array in second.results]:
         return Comparison(False)

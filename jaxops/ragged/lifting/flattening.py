@@ -12,13 +12,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxops._core.hooks import CLOSED_CALLS, ClosedJaxpr, Jaxpr, JaxprEqn, Literal, type_of
+from jaxops._graph import moves, views
+from jaxops._graph.canonical import canonical
+from jaxops._graph.function import Function
+from jaxops._jax.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Tracer, type_of
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.guards import Sides
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
+class FlatNode:
     """An equation. One with no `equation` is an argument, or a closed-over `value`.
 
     Attributes:
@@ -27,28 +30,23 @@ class Node:
     """
 
     key: Hashable
-    inputs: Sequence["Array"] = ()
+    inputs: Sequence["FlatArray"] = ()
     equation: JaxprEqn | None = None
     params: dict[str, Any] | None = None  # None if it cannot run alone, as a loop's start cannot
     value: Any = None
     is_fixed: bool = False
 
 
-class Array(NamedTuple):
+class FlatArray(NamedTuple):
     """One of a node's results, perhaps reshaped."""
 
-    node: Node
+    node: FlatNode
     place: int
     shape: tuple[int, ...]
     dtype: Any
 
 
-_CALLS = "jit", *CLOSED_CALLS, "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"
 _CONTROL_FLOW = "scan", "while", "cond"
-_KEEPING_ORDER = (
-    *("squeeze", "broadcast_in_dim", "slice", "dynamic_slice"),
-    *("copy", "convert_element_type", "pvary"),
-)
 # In Python's precision, in which a function does its own arithmetic on concrete sizes.
 _ON_SCALARS: dict[str, Callable[..., Any]] = {
     **{
@@ -85,78 +83,77 @@ def _key(value: Any) -> Hashable:
     return getattr(value, "__qualname__", type(value)) if callable(value) else value
 
 
-def _scalar(value: Any, dtype: Any) -> Array:
+def _scalar(value: Any, dtype: Any) -> FlatArray:
     kind = {"b": bool, "i": int, "u": int, "c": complex}.get(np.dtype(dtype).kind, float)
     with np.errstate(all="ignore"):
         key = np.asarray(kind(value)).astype(dtype).tobytes(), dtype
-    return Array(Node(key, value=kind(value), is_fixed=True), 0, (), dtype)
+    return FlatArray(FlatNode(key, value=kind(value), is_fixed=True), 0, (), dtype)
 
 
-def _is_scalar(array: Array) -> bool:
+def _is_scalar(array: FlatArray) -> bool:
     return isinstance(array.node.value, bool | int | float)
 
 
-def _given(value: Any, dtype: Any = None) -> Array:
+def _given(value: Any, dtype: Any = None) -> FlatArray:
     aval = jax.typeof(value)
-    if isinstance(value, jax.core.Tracer) or not isinstance(aval.dtype, np.dtype):
-        return Array(Node(id(value), value=value), 0, aval.shape, aval.dtype)
+    if isinstance(value, Tracer) or not isinstance(aval.dtype, np.dtype):
+        return FlatArray(FlatNode(id(value), value=value), 0, aval.shape, aval.dtype)
     if not aval.shape:
         return _scalar(np.asarray(value).item(), aval.dtype if dtype is None else dtype)
     # Large ones are weights, which are the same objects in every trace.
     key = id(value) if aval.size > 4096 else (np.asarray(value).tobytes(), aval.dtype)
-    return Array(Node(key, value=value), 0, aval.shape, aval.dtype)
+    return FlatArray(FlatNode(key, value=value), 0, aval.shape, aval.dtype)
 
 
-class Flat:
+class FlatGraph:
     """`nodes` are in the order of their equations."""
 
     def __init__(self, closed: ClosedJaxpr, sides: Sides) -> None:
         self._sides = sides
-        self.nodes: list[Node] = []
+        self.nodes: list[FlatNode] = []
         arguments = enumerate(closed.jaxpr.invars)
         self.results = self._call(
-            closed, [self._of(Node(("argument", i)), 0, v) for i, v in arguments]
+            closed, [self._of(FlatNode(("argument", i)), 0, v) for i, v in arguments]
         )
 
-    def _of(self, node: Node, place: int, variable: Any) -> Array:
+    def _of(self, node: FlatNode, place: int, variable: Any) -> FlatArray:
         shape = _at(getattr(variable.aval, "shape", ()), self._sides)
-        return Array(node, place, shape, getattr(variable.aval, "dtype", None))
+        return FlatArray(node, place, shape, getattr(variable.aval, "dtype", None))
 
-    def _call(self, closed: Any, arguments: Sequence[Array]) -> list[Array]:
-        jaxpr = getattr(closed, "jaxpr", closed)
-        given = *map(_given, getattr(closed, "consts", ())), *arguments
-        arrays = dict(zip((*jaxpr.constvars, *jaxpr.invars), given, strict=True))
+    def _call(self, closed: Any, arguments: Sequence[FlatArray]) -> list[FlatArray]:
+        given = Function.of(getattr(closed, "jaxpr", closed), getattr(closed, "consts", ()))
+        function = canonical(given, inlines=lambda _: True)
+        arrays = {variable: _given(value) for variable, value in function.weights.items()}
+        arrays.update(zip(function.inputs, arguments, strict=True))
 
-        def read(atom: Any) -> Array:
+        def read(atom: Any) -> FlatArray:
             if isinstance(atom, Literal):
                 return _given(atom.val, type_of(atom).dtype)
             return arrays[atom]
 
-        for equation in jaxpr.eqns:
+        for equation in function.equations:
             results = self._apply(equation, list(map(read, equation.invars)))
             arrays.update(zip(equation.outvars, results, strict=True))
-        return list(map(read, jaxpr.outvars))
+        return list(map(read, function.results))
 
     def _add(
         self,
         equation: JaxprEqn,
-        inputs: Sequence[Array],
+        inputs: Sequence[FlatArray],
         outputs: Any,
         how: Any,
         params: Any = None,
-    ) -> list[Array]:
+    ) -> list[FlatArray]:
         is_fixed = params is not None and all(array.node.is_fixed for array in inputs)
-        node = Node(None, inputs, equation, params, is_fixed=is_fixed)
+        node = FlatNode(None, inputs, equation, params, is_fixed=is_fixed)
         results = [self._of(node, place, variable) for place, variable in enumerate(outputs)]
         node.key = equation.primitive.name, how, *(a[2:] for a in (*inputs, *results))
         self.nodes.append(node)
         return results
 
-    def _apply(self, equation: JaxprEqn, inputs: list[Array]) -> list[Array]:
+    def _apply(self, equation: JaxprEqn, inputs: list[FlatArray]) -> list[FlatArray]:
         name = equation.primitive.name
         bodies = [p for p in jax.tree.leaves(equation.params) if isinstance(p, Jaxpr | ClosedJaxpr)]
-        if name in _CALLS:
-            return self._call(bodies[0], inputs)
         if name in _CONTROL_FLOW:
             how = [_at(equation.params.get(n), self._sides) for n in ("length", "reverse")]
             ends = list(inputs)
@@ -166,7 +163,7 @@ class Flat:
             return self._add(equation, ends, equation.outvars, tuple(how))
         params = {key: _at(value, self._sides) for key, value in equation.params.items()}
         if len(equation.outvars) == 1:
-            result = self._of(Node(None), 0, equation.outvars[0])
+            result = self._of(FlatNode(None), 0, equation.outvars[0])
             if name == "dim_as_value":
                 return [_scalar(params["dim"], result.dtype)]
             if folded := _folded(name, params, inputs, result):
@@ -174,29 +171,23 @@ class Flat:
         return self._add(equation, inputs, equation.outvars, _key(tuple(params.items())), params)
 
 
-def _keeps_order(name: str, params: dict[str, Any], shape: tuple[int, ...]) -> bool:
-    """For an equation whose result has as many values as its operand."""
-    if name in ("transpose", "reshape"):
-        order = [
-            a for a in params.get("permutation", params.get("dimensions")) or () if shape[a] > 1
-        ]
-        return order == sorted(order)
+def _keeps_order(name: str, params: dict[str, Any], x: FlatArray, result: FlatArray) -> bool:
+    if (size := math.prod(x.shape)) != math.prod(result.shape) or x.dtype != result.dtype:
+        return False
     if name == "gather":  # as which a slice is written if there are symbolic sizes
         fills = params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
-        return params["slice_sizes"] == shape and not fills
-    return name in _KEEPING_ORDER
+        return params["slice_sizes"] == x.shape and not fills
+    view = moves.view_for(name, params, x.shape, result.shape)
+    return name in ("dynamic_slice", "pvary") or view == views.identity(size)
 
 
-def _folded(name: str, params: dict[str, Any], inputs: list[Array], result: Array) -> Array | None:
+def _folded(
+    name: str, params: dict[str, Any], inputs: list[FlatArray], result: FlatArray
+) -> FlatArray | None:
     is_single = math.prod(result.shape) == 1 and isinstance(result.dtype, np.dtype)
     if name in _ON_SCALARS and is_single and all(map(_is_scalar, inputs)):
         value = _ON_SCALARS[name](*(array.node.value for array in inputs))
         if math.isfinite(value):
             return _scalar(value, result.dtype)._replace(shape=result.shape)
-    if not inputs or (math.prod(result.shape), result.dtype) != (
-        math.prod(inputs[0].shape),
-        inputs[0].dtype,
-    ):
-        return None
-    x = inputs[0]
-    return x._replace(shape=result.shape) if _keeps_order(name, params, x.shape) else None
+    is_reshape = inputs and _keeps_order(name, params, inputs[0], result)
+    return inputs[0]._replace(shape=result.shape) if is_reshape else None

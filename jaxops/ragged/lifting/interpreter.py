@@ -3,32 +3,37 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax.extend import source_info_util
 
-from jaxops._core.hooks import Atom, Jaxpr, JaxprEqn, Literal, Tracer, jaxprs_in_params, type_of
 from jaxops._framework import placement
-from jaxops.dropin.rewriting.function import scalar
-from jaxops.ragged.lifting import symbols
-from jaxops.ragged.lifting.batch import Batch, Total, Value
-from jaxops.ragged.lifting.refusal import LinelessRefusal, Unsupported, refusal_of
+from jaxops._graph.atoms import scalar
+from jaxops._graph.function import Function
+from jaxops._graph.rewriting import Declined, Match, require
+from jaxops._jax.core import (
+    Atom,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    jaxprs_in_params,
+    source_info_util,
+    type_of,
+)
+from jaxops.ragged.lifting.batch import Batch, Value
+from jaxops.ragged.lifting.canonical import form_of, needs_rule
+from jaxops.ragged.lifting.refusal import LinelessRefusal, refusal_of
 from jaxops.ragged.lifting.symbols import Shape
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
-    """One equation, and the values that it takes."""
+class RaggedMatch(Match):
+    """An equation of one sample's function, and its operands for the whole batch."""
 
     batch: Batch
-    equation: JaxprEqn
     inputs: list[Value]
-
-    @property
-    def params(self) -> dict[str, Any]:
-        return self.equation.params
 
     @property
     def shapes(self) -> list[Shape]:
@@ -55,12 +60,14 @@ class Step:
         return list(map(Value, arrays, self.shapes))
 
 
-Rule = Callable[[Step], Value | Sequence[Value]]
-_Rule = TypeVar("_Rule", bound=Rule)
-_RULES: dict[str, Rule] = {}
+LiftingRule = Callable[[RaggedMatch], Value | Sequence[Value]]
+_Rule = TypeVar("_Rule", bound=LiftingRule)
+_RULES: dict[str, LiftingRule] = {}
 
 
 def rule(*primitives: str) -> Callable[[_Rule], _Rule]:
+    """Registers how equations of these primitives run on a batch."""
+
     def register(function: _Rule) -> _Rule:
         _RULES.update(dict.fromkeys(primitives, function))
         return function
@@ -68,64 +75,56 @@ def rule(*primitives: str) -> Callable[[_Rule], _Rule]:
     return register
 
 
-def _needs_rule(equation: JaxprEqn, batch: Batch) -> bool:
-    """Whether it has to do with sizes, or with other samples."""
-    atoms = *equation.invars, *equation.outvars
-    axes = jax.tree.leaves([equation.params.get(name) for name in ("axes", "axis_name")])
-    return (
-        equation.primitive.name == "dim_as_value"
-        or any(symbols.spatial_axes(getattr(atom.aval, "shape", ())) for atom in atoms)
-        or any(not isinstance(axis, int) and axis == batch.layout.axis_name for axis in axes)
-        or any(_needs_rule(e, batch) for j in jaxprs_in_params(equation.params) for e in j.eqns)
-    )
-
-
-def each_sample(step: Step) -> list[Value]:
+def _each_sample(match: RaggedMatch) -> list[Value]:
     """For an equation that has nothing to do with sizes."""
-    arrays = [x.data for x in step.inputs]
-    if any(x.varies for x in step.inputs):
-        return step.values(
-            jax.vmap(step.bind, [0 if x.varies else None for x in step.inputs])(*arrays)
-        )
-    if step.equation.primitive.name == "convert_element_type" and not step.shape:
-        (number,) = arrays
-        if not isinstance(number, Tracer):  # it stays known, as padding needs its value to
-            with jax.ensure_compile_time_eval():
-                return list(map(Value.shared, step.bind(number)))
-    return list(map(Value.shared, step.bind(*arrays)))
+    arrays, axes = [x.data for x in match.inputs], [0 if x.varies else None for x in match.inputs]
+    if 0 in axes:
+        return match.values(jax.vmap(match.bind, axes)(*arrays))
+    return list(map(Value.shared, match.bind(*arrays)))
 
 
-def _mean_of_present(step: Step) -> Value | None:
-    """`pmean` is traced as a sum, divided by a number that counts the empty samples too."""
-    if step.equation.primitive.name != "div" or step.equation in step.batch.layout.plain_divisions:
+def divided_sum(function: Function, equation: JaxprEqn, axis_name: Hashable) -> JaxprEqn | None:
+    """If the equation divides a sum across samples by a number, as `pmean` does, that sum."""
+    if equation.primitive.name != "div" or not scalar(equation.invars[1]):
         return None
-    total, divisor = step.batch.origin_of(step.inputs[0]), scalar(step.equation.invars[1])
-    if not isinstance(total, Total) or divisor != total.size:
+    total = equation.invars[0]
+    while cast := function.producer_of(total, "convert_element_type"):  # as in a mean of integers
+        (total,) = cast.invars
+    psum = function.producer_of(total, "psum", "psum_invariant")
+    return psum if psum and axis_name in psum.params["axes"] else None
+
+
+def _mean_of_present(match: RaggedMatch) -> Value | None:
+    """`pmean`'s divisor counts the empty samples too."""
+    batch, equation, axis_name = match.batch, match.equation, match.batch.capacities.axis_name
+    psum = divided_sum(match.function, equation, axis_name)
+    if psum is None or equation in batch.capacities.plain_divisions:
         return None
-    return Value.shared(step.inputs[0].data / total.terms.clip(1).astype(step.dtype))
+    others = tuple(axis for axis in psum.params["axes"] if axis != axis_name)
+    if scalar(equation.invars[1]) != batch.capacities.count * math.prod(
+        map(jax.lax.axis_size, others)
+    ):
+        return None
+    terms = jax.lax.psum(batch.present.sum(), others)
+    return Value.shared(match.inputs[0].data / terms.clip(1).astype(match.dtype))
 
 
-def _apply(step: Step) -> Sequence[Value]:
-    if mean := _mean_of_present(step):
+def _apply(match: RaggedMatch) -> Sequence[Value]:
+    name = match.equation.primitive.name
+    if mean := _mean_of_present(match):
         return [mean]
-    if step.equation.primitive.name == "pvary":
-        (x,) = step.inputs
-        return [dataclasses.replace(x, data=placement.vary(x.data, set(step.params["axes"])))]
-    if not _needs_rule(step.equation, step.batch):
-        own = each_sample(step)
-        converts = step.equation.primitive.name == "convert_element_type"
-        if converts and isinstance(total := step.batch.origin_of(step.inputs[0]), Total):
-            step.batch.note_origin(own[0], total)  # as in a mean of integers
-        return own
-    if step.equation.primitive.name not in _RULES:
-        raise Unsupported("it has no ragged form")
-    results = _RULES[step.equation.primitive.name](step)
+    if name == "pvary":
+        (x,) = match.inputs
+        return [dataclasses.replace(x, data=placement.vary(x.data, set(match.params["axes"])))]
+    if not needs_rule(match.equation, match.batch.capacities.axis_name):
+        return _each_sample(match)
+    require(name in _RULES, "it has no ragged form")
+    results = _RULES[name](match)
     values = [results] if isinstance(results, Value) else results
-    for value, variable in zip(values, step.equation.outvars, strict=True):
-        if value.dtype != type_of(variable).dtype:
-            raise Unsupported(
-                f"it is in {type_of(variable).dtype}; enable x64 around the whole call"
-            )
+    for value, aval in zip(values, map(type_of, match.equation.outvars), strict=True):
+        require(
+            value.dtype == aval.dtype, f"it is in {aval.dtype}; enable x64 around the whole call"
+        )
     return values
 
 
@@ -139,29 +138,36 @@ def usual_promotion() -> Iterator[None]:
 def run(
     batch: Batch, jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[Value]
 ) -> list[Value]:
-    given = (*map(Value.shared, constants), *inputs)
-    values: dict[Atom, Value] = dict(zip((*jaxpr.constvars, *jaxpr.invars), given, strict=True))
+    function = form_of(jaxpr, batch.capacities.axis_name)
+    return run_function(batch, function, [*map(Value.shared, constants), *inputs])
+
+
+def run_function(batch: Batch, function: Function, inputs: Sequence[Value]) -> list[Value]:
+    values: dict[Atom, Value] = {v: Value.shared(array) for v, array in function.weights.items()}
+    values.update(zip(function.inputs, inputs, strict=True))
 
     def read(atom: Atom) -> Value:
         return Value.shared(atom.val) if isinstance(atom, Literal) else values[atom]
 
-    for equation in jaxpr.eqns:
+    for equation in function.equations:
         source = equation.source_info
         names = source_info_util.current_name_stack() + source.name_stack
         try:
             origin = source_info_util.user_context(source.traceback, name_stack=names)
             with origin, equation.ctx.manager, usual_promotion():
-                results = _apply(Step(batch, equation, list(map(read, equation.invars))))
-        except Unsupported as reason:
+                results = _apply(
+                    RaggedMatch(function, equation, batch, list(map(read, equation.invars)))
+                )
+        except Declined as reason:
             raise refusal_of(equation, str(reason)) from None
         except LinelessRefusal as inner:
             raise refusal_of(*inner.cause, caller=equation) from None
         values.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+    return list(map(read, function.results))
 
 
 def lifted(batch: Batch, f: Callable[..., Any], *inputs: Value) -> list[Value]:
     """The leaves of what a function of one sample gives."""
-    trace = jax.make_jaxpr(functools.partial(f), axis_env=batch.layout.named_axes)
+    trace = jax.make_jaxpr(functools.partial(f), axis_env=batch.capacities.named_axes)
     closed = trace(*(x.type for x in inputs))
     return run(batch, closed.jaxpr, closed.consts, inputs)

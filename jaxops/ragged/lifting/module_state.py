@@ -17,7 +17,7 @@ _AMBIENT = None, "a variable of the Linen, Haiku or Keras call around it"
 
 
 @dataclasses.dataclass(eq=False)
-class _Function:
+class _Closure:
     """Takes `f` along with the modules, so that whatever it closes over is copied with them."""
 
     f: Callable[..., Any]
@@ -33,7 +33,7 @@ def _is_nnx(value: object) -> bool:
 
 
 def is_module(value: object) -> bool:
-    return isinstance(value, _Function) or _is_nnx(value)
+    return isinstance(value, _Closure) or _is_nnx(value)
 
 
 def _call_function(x: Any, own: tuple[Any, ...], *others: Any) -> Any:
@@ -43,7 +43,7 @@ def _call_function(x: Any, own: tuple[Any, ...], *others: Any) -> Any:
 def as_argument(f: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """A function that takes, after the sample, `f` and its module if it has one; and those."""
     module = f.__self__ if inspect.ismethod(f) else f
-    return _call_function, ((_Function(f), module if _is_nnx(module) else None),)
+    return _call_function, ((_Closure(f), module if _is_nnx(module) else None),)
 
 
 def _variables(modules: list[Any]) -> dict[Any, Any]:

@@ -9,7 +9,8 @@ import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxops._core.hooks import Jaxpr, JaxprEqn, type_of
+from jaxops._graph.atoms import equations_in
+from jaxops._jax.core import Jaxpr, JaxprEqn, type_of
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.guards import Guard
 from jaxops.ragged.lifting.symbols import Shape
@@ -21,13 +22,9 @@ _LIBRARIES = (
     *("jax", "jaxops", "numpy", "opt_einsum", "jaxtyping"),
     *("flax", "equinox", "haiku", "keras", "optax", "chex", "einops"),
 )
-_ANSWERERS = "refusal.py", "decisions.py", "shape_poly.py"
+_ANSWERERS = "refusal.py", "comparisons.py", "symbolic.py", "shape_poly.py"
 
 Frames = list[tuple[str, int]]  # files and line numbers, innermost first
-
-
-class Unsupported(Exception):
-    """A rule's reason. The interpreter adds the operation and the line."""
 
 
 class Refusal(TypeError):
@@ -88,7 +85,7 @@ def _summary(error: Exception) -> str:
 def of_error(jaxpr: Jaxpr, shape: Shape, error: Exception) -> Refusal:
     """For an error at symbolic sizes. `jaxpr` goes as far as the function got."""
     # A flattened sample traces well, and only the dense layer after it fails.
-    for equation in symbols.equations_in(jaxpr):
+    for equation in equations_in(jaxpr):
         if equation.primitive.name == "reshape" and symbols.flattens(
             type_of(equation.invars[0]).shape, type_of(equation.outvars[0]).shape
         ):

@@ -2,14 +2,15 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import CodeType, ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxops._core.hooks import Jaxpr, JaxprEqn, jaxprs_in_params
+from jaxops._graph.atoms import equations_in
+from jaxops._jax.core import Jaxpr
 
 Size = Any  # an int, or one of JAX's symbolic expressions, whose class is private
 Shape = tuple[Size, ...]
@@ -53,14 +54,6 @@ def evaluate(size: Size, values: Mapping[str, Any], xp: ModuleType = np) -> Any:
 def flattens(old: Shape, new: Shape) -> bool:
     """Whether a reshape puts a sample's pixels and channels all on one axis."""
     return len(spatial_axes(new)) == math.prod(cell(new)) == 1 < math.prod(cell(old))
-
-
-def equations_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Those of its inner functions too."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from equations_in(inner)
 
 
 def sizes_in(jaxpr: Jaxpr) -> set[Size]:

@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxops._core.hooks import ClosedJaxpr, Jaxpr, JaxprEqn, ShapedArray, type_of
 from jaxops._framework.factory import DECLARATIONS
-from jaxops.ragged.lifting import branchless, custom_derivatives, formulas, symbols
+from jaxops._graph.atoms import equations_in
+from jaxops._jax import branchless
+from jaxops._jax.core import ClosedJaxpr, Jaxpr, JaxprEqn, ShapedArray, type_of
+from jaxops.ragged.lifting import custom_derivatives, formulas, symbols
 from jaxops.ragged.lifting.batch import with_shape
-from jaxops.ragged.lifting.decisions import Assumptions, new_scope
+from jaxops.ragged.lifting.capacities import named_axes
+from jaxops.ragged.lifting.comparisons import Assumptions, new_scope
 from jaxops.ragged.lifting.guards import Guard
-from jaxops.ragged.lifting.layout import named_axes
-from jaxops.ragged.lifting.rules.resizing import resizing_of
+from jaxops.ragged.lifting.resize_calls import resizing_of
 from jaxops.ragged.lifting.symbols import Shape, Size
 
 
-class Argument(NamedTuple):
+class SampleType(NamedTuple):
     """One sample's part of an argument. A symbolic size is given as its formula."""
 
     shape: tuple[int | str, ...]
@@ -31,7 +33,7 @@ class SampleFunction:
     """A function of one of `count` samples, and its arguments."""
 
     f: Callable[..., Any]
-    arguments: Sequence[Argument]
+    arguments: Sequence[SampleType]
     axis_name: Hashable | None
     count: int
 
@@ -72,7 +74,7 @@ def _rules(jaxpr: Jaxpr, axes: Sequence[tuple[Hashable, int]]) -> list[ClosedJax
                 )
         return None
 
-    return [rule for rule in map(traced, symbols.equations_in(jaxpr)) if rule is not None]
+    return [rule for rule in map(traced, equations_in(jaxpr)) if rule is not None]
 
 
 def _at_shapes(function: SampleFunction, shapes: list[Shape]) -> Trace:
@@ -123,7 +125,7 @@ def _has_window(equation: JaxprEqn) -> bool:
 
 def _windowed(trace: Trace) -> list[Size]:
     """The ragged kernels keep an empty image empty, where JAX pads it and runs the window."""
-    windows = filter(_has_window, symbols.equations_in(trace.jaxpr))
+    windows = filter(_has_window, equations_in(trace.jaxpr))
     atoms = (atom for equation in windows for atom in (*equation.invars, *equation.outvars))
     return list(dict.fromkeys(n for a in atoms for n in symbols.spatial_sizes(type_of(a).shape)))
 

@@ -14,19 +14,20 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.xla_metadata import set_xla_metadata
 
+from jaxops._graph.atoms import equations_in
+from jaxops._jax.core import set_xla_metadata
 from jaxops.ragged.lifting import formulas, refusal, symbols, tracing
-from jaxops.ragged.lifting.decisions import Assumptions
+from jaxops.ragged.lifting.comparisons import Assumptions
 from jaxops.ragged.lifting.domain import Domain, longest, round_ones_first
 from jaxops.ragged.lifting.equivalence import Comparison, compare
-from jaxops.ragged.lifting.flattening import Flat
+from jaxops.ragged.lifting.flattening import FlatGraph
 from jaxops.ragged.lifting.guards import Guard, Region, all_hold
 from jaxops.ragged.lifting.tracing import Trace
 
 # Each answer is reversed in some trace whatever that costs, up to this many traces for those that
 # only came up in another. Further traces are made while their equations stay within the budget.
-_MOST_FOLLOW_UPS = 8
+_MAX_FOLLOW_UPS = 8
 _BUDGET = 400
 _RUN = 30  # what running a comparison costs, in equations
 
@@ -45,7 +46,7 @@ def _difference(first: Trace, second: Trace, sides: _Sides, by_shape: bool = Fal
         return Comparison(False)
     found = Comparison(True)
     for a, b in zip((first.closed, *first.rules), (second.closed, *second.rules), strict=True):
-        latest = compare(Flat(a, sides), Flat(b, sides), by_shape)
+        latest = compare(FlatGraph(a, sides), FlatGraph(b, sides), by_shape)
         found = latest._replace(has_run=found.has_run or latest.has_run)
         if not found.is_same:
             break
@@ -56,7 +57,7 @@ def _difference(first: Trace, second: Trace, sides: _Sides, by_shape: bool = Fal
 class _Verifier:
     main: Trace
     domain: Domain
-    spent: int = 0
+    cost: int = 0
     by_shape: bool = False
 
     def _sides(self, point: np.ndarray) -> dict[str, int]:
@@ -72,7 +73,7 @@ class _Verifier:
                 if known
                 else tracing.concretely(function, sides)
             )
-        self.spent += 2 + sum(1 for _ in symbols.equations_in(trace.jaxpr))
+        self.cost += 2 + sum(1 for _ in equations_in(trace.jaxpr))
         return trace
 
     def _answered_for(self, sides: _Sides, **options: Any) -> Trace:
@@ -81,7 +82,7 @@ class _Verifier:
 
     def _compared(self, trace: Trace, sides: _Sides) -> Comparison:
         found = _difference(self.main, trace, sides, self.by_shape)
-        self.spent += _RUN * found.has_run
+        self.cost += _RUN * found.has_run
         return found
 
     def _as_a_loop(self, sides: _Sides) -> tuple[Trace, Comparison]:
@@ -193,11 +194,11 @@ class _Verifier:
         while len(points):
             # The smallest of the points that reverse the most answers.
             points = points[np.argsort(points.prod(1, dtype=float), kind="stable")]
-            urgent = [g for g in untried if g in self.main.guards or follow_ups < _MOST_FOLLOW_UPS]
+            urgent = [g for g in untried if g in self.main.guards or follow_ups < _MAX_FOLLOW_UPS]
             counts = sum(
                 (~g.holds(domain.sides(points)) for g in urgent), np.zeros(len(points), int)
             )
-            if not counts.any() and self.spent > _BUDGET:
+            if not counts.any() and self.cost > _BUDGET:
                 return
             telling = counts * self._is_full(points)
             point = points[np.argmax(telling if telling.any() else counts)]
@@ -219,7 +220,7 @@ class _Verifier:
             points = points[~all_hold(settled[-1], domain.sides(points)) & (points != point).any(1)]
 
     def sweep(self, excluded: Sequence[Region]) -> None:
-        points, self.spent = self.domain.grid(), 0
+        points, self.cost = self.domain.grid(), 0
         for region in excluded:
             points = points[~all_hold(region, self.domain.sides(points))]
         points = round_ones_first(points)
@@ -227,7 +228,7 @@ class _Verifier:
         ordinary = points[all_hold(self.main.guards, self.domain.sides(points))]
         first, has_compared = longest(ordinary), False
         for i, point in enumerate(np.concatenate([first, points])):
-            if i >= len(first) and has_compared and self.spent > _BUDGET:
+            if i >= len(first) and has_compared and self.cost > _BUDGET:
                 return
             trace, found = self._as_a_loop(self._sides(point))
             if found.is_same is False and not trace.error:
@@ -238,7 +239,7 @@ class _Verifier:
 def _check_integers(trace: Trace, domain: Domain) -> None:
     """Python's integers never overflow, but a size that takes part in arithmetic is JAX's."""
     grid = functools.cache(lambda: domain.sides(domain.grid().astype(float)))
-    for equation in symbols.equations_in(trace.jaxpr):
+    for equation in equations_in(trace.jaxpr):
         if equation.primitive.name == "dim_as_value":
             largest = np.abs(symbols.evaluate(equation.params["dim"], grid())).max(initial=0)
             if largest > np.iinfo(np.int32).max:

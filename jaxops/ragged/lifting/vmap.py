@@ -11,14 +11,15 @@ import jax.numpy as jnp
 from jaxops._calling.ragged_batch import check_tensor
 from jaxops._core import checks, pixels
 from jaxops._core.checks import PerAxis
-from jaxops._core.hooks import JaxprEqn, dce_jaxpr
+from jaxops._jax.core import JaxprEqn
 from jaxops.dropin.accelerate import accelerate
 from jaxops.lod import LoDTensor, unchecked
 from jaxops.ragged.lifting import interpreter, means, module_state, symbols, tracing, verification
 from jaxops.ragged.lifting import rules as rules  # registers them
-from jaxops.ragged.lifting.arguments import Arguments
+from jaxops.ragged.lifting.arguments import BatchArguments
 from jaxops.ragged.lifting.batch import Batch, Value, zero_unless
-from jaxops.ragged.lifting.gathering import varying
+from jaxops.ragged.lifting.canonical import form_of
+from jaxops.ragged.lifting.gather import varying
 from jaxops.ragged.lifting.guards import Region
 from jaxops.ragged.lifting.refusal import OP, Refusal
 
@@ -58,7 +59,7 @@ def _result(batch: Batch, y: Value, valid: Any, like: dict[symbols.Shape, LoDTen
 
 
 @dataclasses.dataclass
-class _Call:
+class _FlatCall:
     """`f` as a function of arrays, with the random streams' counts last."""
 
     f: Callable[..., Any]
@@ -77,7 +78,9 @@ class _Call:
         return self.state.call(with_modules, arrays[mapped:])
 
 
-def _draws(batch: Batch, trace: tracing.Trace, call: _Call, inputs: Sequence[Value]) -> list[Any]:
+def _draws(
+    batch: Batch, trace: tracing.Trace, call: _FlatCall, inputs: Sequence[Value]
+) -> list[Any]:
     """How far one sample moves each random stream's count."""
     state, places = (
         call.state,
@@ -87,17 +90,17 @@ def _draws(batch: Batch, trace: tracing.Trace, call: _Call, inputs: Sequence[Val
     drawn = [path for path in state.count_paths if path in place_of]
     ends = {}
     if drawn:
-        only = trace.jaxpr.replace(outvars=[trace.jaxpr.outvars[place_of[path]] for path in drawn])
-        only, _ = dce_jaxpr(only, [True] * len(drawn), instantiate=True)
-        given = [*inputs, *map(Value.shared, state.counts)]
-        ends = dict(
-            zip(drawn, interpreter.run(batch, only, trace.closed.consts, given), strict=True)
-        )
+        function = form_of(trace.jaxpr, batch.capacities.axis_name)
+        only = dataclasses.replace(function, results=[function.results[place_of[p]] for p in drawn])
+        given = [*map(Value.shared, trace.closed.consts), *inputs, *map(Value.shared, state.counts)]
+        ends = dict(zip(drawn, interpreter.run_function(batch, only, given), strict=True))
     pairs = zip(state.count_paths, state.counts, strict=True)
     return [ends[path].data - count if path in ends else None for path, count in pairs]
 
 
-def _state_after(call: _Call, changed: Sequence[Any], counts: dict[Any, jax.Array]) -> list[Any]:
+def _state_after(
+    call: _FlatCall, changed: Sequence[Any], counts: dict[Any, jax.Array]
+) -> list[Any]:
     def shared(path: Any, value: Value) -> Any:
         if value.varies or not call.state.has(path):
             raise Refusal(
@@ -120,8 +123,8 @@ def _state_after(call: _Call, changed: Sequence[Any], counts: dict[Any, jax.Arra
 @accelerate
 @interpreter.usual_promotion()
 def _run(
-    call: _Call,
-    arguments: Arguments,
+    call: _FlatCall,
+    arguments: BatchArguments,
     trace: tracing.Trace,
     excluded: Sequence[Region],
     plain_divisions: Set[JaxprEqn],
@@ -148,8 +151,8 @@ def _run(
     )
 
 
-def _lift(call: _Call, arguments: Arguments, axis_name: Hashable | None) -> Any:
-    counts = (tracing.Argument(count.shape, jax.typeof(count)) for count in call.state.counts)
+def _lift(call: _FlatCall, arguments: BatchArguments, axis_name: Hashable | None) -> Any:
+    counts = (tracing.SampleType(count.shape, jax.typeof(count)) for count in call.state.counts)
     types, domain = [*arguments.of_one_sample(), *counts], arguments.domain()
     function = tracing.SampleFunction(call, types, axis_name, arguments.count)
     others = set(domain.least) - set(arguments.symbols[0])
@@ -208,9 +211,9 @@ def vmap(
             if not module_state.is_module(leaf)
         ]
         by_axis = (checks.per_axis(OP, *promise, x.rank) for promise in promises.items())
-        arguments = Arguments([("x", x), *mapped], *by_axis)
+        arguments = BatchArguments([("x", x), *mapped], *by_axis)
         leaves = [leaf for _, leaf in keyed]
         state = module_state.ModuleState(list(filter(module_state.is_module, leaves)))
-        return _lift(_Call(function, structure, leaves, state), arguments, axis_name)
+        return _lift(_FlatCall(function, structure, leaves, state), arguments, axis_name)
 
     return lifted

@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxops
 from jaxops import LoDTensor
-from jaxops.dropin.tagging import tagged
+from jaxops._graph.tagging import tagged
 from tests.shipped.programs import judge
 
 DROPINS = "accelerate", "enable", "freeze", "ragged"

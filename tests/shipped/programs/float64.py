@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from jaxops._core.hooks import ClosedJaxpr, Literal, dce_jaxpr, jaxpr_as_fun, scan_counts
+from jaxops._jax.core import ClosedJaxpr, Literal, dce_jaxpr, jaxpr_as_fun
+from jaxops._jax.equations import scan_counts
 
 # The primitives whose result jumps when an operand moves a little.
 _DECIDING = {"lt", "le", "gt", "ge", "eq", "ne", "round", "sign", "argmax"}

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxops.dropin.worthwhile import MIN_LOOP
 
 import jaxops
-from jaxops.dropin.worthwhile import LEAST_LOOP
 from tests.shipped.programs import hazards, layers
 from tests.shipped.programs.draft import Draft
 
@@ -29,7 +29,7 @@ _MORE_STEPS = {
     "freeze": {layers.inverted_bottleneck: 8, layers.own_convolution: 5},
     "ragged": {hazards.branch_on_size: 7, hazards.size_as_value: 3, layers.crop: 6, layers.pad: 4},
 }
-_MOST_VALUES = 16 * LEAST_LOOP
+_MAX_VALUES = 16 * MIN_LOOP
 
 straight_through = jax.custom_jvp(jnp.tanh)
 straight_through.defjvps(lambda tangent, y, x: tangent * (abs(x) < 1))
@@ -101,7 +101,7 @@ def _draft(dropin, seed, size):
     d, steps = Draft(dropin, seed, size), _STEPS | _MORE_STEPS.get(dropin, {})
     d.line("x, mask = x[None], mask[None]" if d.ragged else "")
     for _ in range(d.one_of(1, 2, 2, 2, 3, 3, 4)):
-        if d.size < _MOST_VALUES and d.sizes[:2].min() > 1:
+        if d.size < _MAX_VALUES and d.sizes[:2].min() > 1:
             d.random.choices(list(steps), list(steps.values()))[0](d)
             d.smallest = min(d.smallest, d.size)
     return d
@@ -109,10 +109,10 @@ def _draft(dropin, seed, size):
 
 def generate(dropin, seed):
     """The arrays grow, within reason, until the smallest of them is over the thresholds."""
-    size = LEAST_LOOP
+    size = MIN_LOOP
     d = _draft(dropin, seed, size)
-    if d.smallest < LEAST_LOOP:
-        d = _draft(dropin, seed, size := size * min(5, 1.05 * LEAST_LOOP / max(d.smallest, 1)))
+    if d.smallest < MIN_LOOP:
+        d = _draft(dropin, seed, size := size * min(5, 1.05 * MIN_LOOP / max(d.smallest, 1)))
     while not d.nonempty[:2].all():
         d = _draft(dropin, seed, size := 2 * size)
     # The tiny sample is left out if a layer has nothing to give for it, which is a broken bound.

@@ -5,10 +5,10 @@ from jaxops.ragged.lifting.rules import (  # noqa: F401
     indexing,
     moves,
     own_ops,
+    per_sample,
     pixelwise,
     products,
     reductions,
     resizing,
-    samples,
     windows,
 )

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core.hooks import CLOSED_CALLS, JaxprEqn, scan_counts
+from jaxops._graph.rewriting import Declined
+from jaxops._jax.core import JaxprEqn
+from jaxops._jax.equations import CHECKPOINTS, scan_counts
 from jaxops.ragged.lifting import custom_derivatives as derivatives
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value, zero_unless
 from jaxops.ragged.lifting.custom_derivatives import is_float
-from jaxops.ragged.lifting.gathering import varying
-from jaxops.ragged.lifting.interpreter import Step, lifted, rule, run
-from jaxops.ragged.lifting.refusal import Unsupported
-from jaxops.ragged.lifting.rules.resizing import resized
+from jaxops.ragged.lifting.gather import varying
+from jaxops.ragged.lifting.interpreter import RaggedMatch, lifted, rule, run
 
 
 def _call(batch: Batch, closed: Any, inputs: Sequence[Value]) -> list[Value]:
@@ -27,51 +27,43 @@ def _all_varying(batch: Batch, values: Sequence[Value]) -> list[Value]:
     return [varying(batch, x) for x in values]
 
 
-@rule("jit")
-def _jit(step: Step) -> Value | list[Value]:
-    return resized(step) or _call(step.batch, step.params["jaxpr"], step.inputs)
-
-
-@rule(*CLOSED_CALLS)
-def _closed_call(step: Step) -> list[Value]:
-    return _call(step.batch, step.params["call_jaxpr"], step.inputs)
-
-
-@rule("checkpoint", "remat", "remat2")
-def _checkpoint(step: Step) -> list[Value]:
+@rule(*CHECKPOINTS)
+def _checkpoint(match: RaggedMatch) -> list[Value]:
     def body(inputs: list[Value]) -> list[Value]:
-        return run(step.batch.inner(), step.params["jaxpr"], (), inputs)
+        return run(match.batch.inner(), match.params["jaxpr"], (), inputs)
 
-    prevent_cse = bool(np.any(step.params["prevent_cse"]))
-    return jax.checkpoint(body, prevent_cse=prevent_cse, policy=step.params["policy"])(step.inputs)
+    prevent_cse = bool(np.any(match.params["prevent_cse"]))
+    return jax.checkpoint(body, prevent_cse=prevent_cse, policy=match.params["policy"])(
+        match.inputs
+    )
 
 
 @rule("cond")
-def _cond(step: Step) -> list[Value]:
-    (index, *inputs), batch = step.inputs, step.batch
+def _cond(match: RaggedMatch) -> list[Value]:
+    (index, *inputs), batch = match.inputs, match.batch
     if index.varies:
-        raise Unsupported("its branch differs between samples; compute both, and use jnp.where")
+        raise Declined("its branch differs between samples; compute both, and use jnp.where")
 
     def branch(closed: Any) -> list[Value]:
         inner = batch.inner()
         return _all_varying(inner, _call(inner, closed, inputs))
 
     return jax.lax.switch(
-        index.data, [functools.partial(branch, b) for b in step.params["branches"]]
+        index.data, [functools.partial(branch, b) for b in match.params["branches"]]
     )
 
 
 @rule("scan")
-def _scan(step: Step) -> list[Value]:
-    batch, params = step.batch, step.params
+def _scan(match: RaggedMatch) -> list[Value]:
+    batch, params = match.batch, match.params
     if symbols.is_symbolic(params["length"]):
-        raise Unsupported("it loops along space")
+        raise Declined("it loops along space")
     fixed, carried = scan_counts(params)
-    start, stacked = step.inputs[fixed : fixed + carried], step.inputs[fixed + carried :]
+    start, stacked = match.inputs[fixed : fixed + carried], match.inputs[fixed + carried :]
 
     def body(carry: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
         inner = batch.inner()
-        results = _call(inner, params["jaxpr"], [*step.inputs[:fixed], *carry, *slices])
+        results = _call(inner, params["jaxpr"], [*match.inputs[:fixed], *carry, *slices])
         pairs = zip(carry, results, strict=False)
         return [varying(inner, new) if old.varies else new for old, new in pairs], results[carried:]
 
@@ -102,11 +94,9 @@ def _no_tangent(x: Value) -> Value:
 
 
 @rule("custom_jvp_call")
-def _custom_jvp(step: Step) -> list[Value]:
-    if derivatives.is_ours(step.equation):
-        return _closed_call(step)
-    f = jax.custom_jvp(_primal(step.equation))
-    tangents_of_one = functools.partial(derivatives.tangents, step.equation)
+def _custom_jvp(match: RaggedMatch) -> list[Value]:
+    f = jax.custom_jvp(_primal(match.equation))
+    tangents_of_one = functools.partial(derivatives.tangents, match.equation)
 
     @f.defjvp
     def _(primals: Any, tangents: Any) -> tuple[list[Value], list[Value]]:
@@ -116,15 +106,13 @@ def _custom_jvp(step: Step) -> list[Value]:
         floats = iter(_all_varying(batch, found))
         return results, [next(floats) if is_float(y) else _no_tangent(y) for y in results]
 
-    return f(step.batch, step.inputs)
+    return f(match.batch, match.inputs)
 
 
 @rule("custom_vjp_call")
-def _custom_vjp(step: Step) -> list[Value]:
-    if derivatives.is_ours(step.equation):
-        return _closed_call(step)
-    f = jax.custom_vjp(_primal(step.equation))
-    cotangents_of_one = functools.partial(derivatives.cotangents, step.equation)
+def _custom_vjp(match: RaggedMatch) -> list[Value]:
+    f = jax.custom_vjp(_primal(match.equation))
+    cotangents_of_one = functools.partial(derivatives.cotangents, match.equation)
 
     def backward(given: Any, cotangents: list[Value]) -> tuple[None, list[Value | None]]:
         batch, inputs = given[0].inner(), given[1]
@@ -139,4 +127,4 @@ def _custom_vjp(step: Step) -> list[Value]:
         return None, [for_input(x) if is_float(x) else None for x in inputs]
 
     f.defvjp(lambda *given: (f(*given), given), backward)
-    return f(step.batch, step.inputs)
+    return f(match.batch, match.inputs)

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value
-from jaxops.ragged.lifting.gathering import broadcast, take
-from jaxops.ragged.lifting.interpreter import Step, rule
+from jaxops.ragged.lifting.gather import broadcast, take
+from jaxops.ragged.lifting.interpreter import RaggedMatch, rule
 from jaxops.ragged.lifting.rules.moves import window_of
 from jaxops.ragged.lifting.rules.pixelwise import each_pixel
 from jaxops.ragged.lifting.symbols import Shape
@@ -35,12 +35,12 @@ def _keeps_pixels(x: Value, window: Shape, shape: Shape) -> bool:
 
 
 @rule("dynamic_slice")
-def _dynamic_slice(step: Step) -> Value | list[Value]:
-    (x, *starts), batch, shape = step.inputs, step.batch, step.shape
+def _dynamic_slice(match: RaggedMatch) -> Value | list[Value]:
+    (x, *starts), batch, shape = match.inputs, match.batch, match.shape
     if _keeps_pixels(x, shape, shape):
         for axis in symbols.spatial_axes(shape):  # these can only be 0
-            step.inputs[axis + 1] = Value.shared(jnp.zeros((), starts[axis].dtype))
-        return each_pixel(step, slice_sizes=symbols.cell(shape))
+            match.inputs[axis + 1] = Value.shared(jnp.zeros((), starts[axis].dtype))
+        return each_pixel(match, slice_sizes=symbols.cell(shape))
     narrow = tuple(size if symbols.is_symbolic(size) else 1 for size in shape)
     clamped = {
         axis: jnp.clip(
@@ -55,11 +55,11 @@ def _dynamic_slice(step: Step) -> Value | list[Value]:
 
 
 @rule("gather")
-def _gather(step: Step) -> Value | list[Value]:
-    (x, indices), batch, shape = step.inputs, step.batch, step.shape
-    numbers, window = step.params["dimension_numbers"], step.params["slice_sizes"]
+def _gather(match: RaggedMatch) -> Value | list[Value]:
+    (x, indices), batch, shape = match.inputs, match.batch, match.shape
+    numbers, window = match.params["dimension_numbers"], match.params["slice_sizes"]
     if not symbols.spatial_axes(indices.shape) and _keeps_pixels(x, window, shape):
-        return each_pixel(step, slice_sizes=symbols.cell(window))
+        return each_pixel(match, slice_sizes=symbols.cell(window))
     looked_up = [axis for axis in range(len(shape)) if axis not in numbers.offset_dims]
     starts = _as_int32(_indices_at_rows(batch, indices, shape, looked_up))
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
@@ -84,9 +84,9 @@ def _gather(step: Step) -> Value | list[Value]:
             )
             places.append(offset_axis[axis] if is_whole else place)
     result = take(batch, x, shape, places)
-    if step.params["mode"] != jax.lax.GatherScatterMode.FILL_OR_DROP:
+    if match.params["mode"] != jax.lax.GatherScatterMode.FILL_OR_DROP:
         return result
-    fill = jnp.asarray(step.params["fill_value"], step.dtype)
+    fill = jnp.asarray(match.params["fill_value"], match.dtype)
     # Spare rows stay 0, since `debug_nans` would report their fill.
     spare = jnp.expand_dims(~batch.grid(shape).real, range(1, len(shape) + 1))
     return Value(jnp.where(inside | spare, result.data, fill), shape)

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core.parameters import Bounds
+from jaxops._graph.rewriting import Declined
 from jaxops.ragged.lifting import symbols
-from jaxops.ragged.lifting.batch import Batch, Padded, Value
-from jaxops.ragged.lifting.gathering import broadcast, follow, take
-from jaxops.ragged.lifting.interpreter import Step, rule
-from jaxops.ragged.lifting.refusal import FLATTENS, Unsupported
+from jaxops.ragged.lifting.batch import Batch, Value
+from jaxops.ragged.lifting.gather import broadcast, follow, take
+from jaxops.ragged.lifting.interpreter import RaggedMatch, rule
+from jaxops.ragged.lifting.refusal import FLATTENS
 from jaxops.ragged.lifting.rules.pixelwise import each_pixel, is_spatial
 from jaxops.ragged.lifting.symbols import Shape, Size
 
@@ -33,15 +34,17 @@ def moved(
 
 
 @rule("broadcast_in_dim")
-def _broadcast(step: Step) -> Value:
-    return broadcast(step.batch, step.inputs[0], step.shape, step.params["broadcast_dimensions"])
+def _broadcast(match: RaggedMatch) -> Value:
+    return broadcast(
+        match.batch, match.inputs[0], match.shape, match.params["broadcast_dimensions"]
+    )
 
 
 @rule("iota")
-def _iota(step: Step) -> Value:
-    position = step.batch.position(step.shape, step.params["dimension"]).astype(step.dtype)
-    rows = step.batch.grid(step.shape).bounds.capacity
-    return Value(jnp.broadcast_to(position, (rows, *symbols.cell(step.shape))), step.shape)
+def _iota(match: RaggedMatch) -> Value:
+    position = match.batch.position(match.shape, match.params["dimension"]).astype(match.dtype)
+    rows = match.batch.grid(match.shape).bounds.capacity
+    return Value(jnp.broadcast_to(position, (rows, *symbols.cell(match.shape))), match.shape)
 
 
 def transposed(batch: Batch, x: Value, order: Sequence[int]) -> Value:
@@ -54,8 +57,8 @@ def transposed(batch: Batch, x: Value, order: Sequence[int]) -> Value:
 
 
 @rule("transpose")
-def _transpose(step: Step) -> Value:
-    return transposed(step.batch, step.inputs[0], step.params["permutation"])
+def _transpose(match: RaggedMatch) -> Value:
+    return transposed(match.batch, match.inputs[0], match.params["permutation"])
 
 
 def _fixed_runs(shape: Shape) -> list[int]:
@@ -74,10 +77,10 @@ def _keeps_rows(batch: Batch, old: Shape, new: Shape) -> bool:
         return runs == new_runs
     if (runs[0], runs[-1]) != (new_runs[0], new_runs[-1]) or {*runs[1:-1], *new_runs[1:-1]} - {1}:
         return False
-    capacity = batch.layout.bounds_of(before).capacity
+    capacity = batch.capacities.bounds_of(before).capacity
     if any(len(symbols.names_in(size)) > 1 for size in after):
-        batch.layout.bounds.setdefault(after, Bounds(capacity))
-    return batch.layout.bounds_of(after).capacity == capacity
+        batch.capacities.bounds.setdefault(after, Bounds(capacity))
+    return batch.capacities.bounds_of(after).capacity == capacity
 
 
 def _regrouped(batch: Batch, x: Value, shape: Shape) -> Value:
@@ -96,16 +99,16 @@ def _regrouped(batch: Batch, x: Value, shape: Shape) -> Value:
 
 
 @rule("reshape")
-def _reshape(step: Step) -> Value:
-    (x,), batch, shape = step.inputs, step.batch, step.shape
-    if step.params["dimensions"] is not None:
-        x = transposed(batch, x, step.params["dimensions"])
+def _reshape(match: RaggedMatch) -> Value:
+    (x,), batch, shape = match.inputs, match.batch, match.shape
+    if match.params["dimensions"] is not None:
+        x = transposed(batch, x, match.params["dimensions"])
     if _keeps_rows(batch, x.shape, shape):
         return Value(x.data.reshape(len(x.data), *symbols.cell(shape)), shape)
     if symbols.flattens(x.shape, shape):
-        raise Unsupported(FLATTENS)
+        raise Declined(FLATTENS)
     if len(symbols.spatial_axes(shape)) != len(symbols.spatial_axes(x.shape)):
-        raise Unsupported("it mixes the sample's axes with each other and with its channels")
+        raise Declined("it mixes the sample's axes with each other and with its channels")
     return _regrouped(batch, x, shape)
 
 
@@ -125,32 +128,32 @@ def _cut_axes(x: Value, shape: Shape) -> list[int]:
 
 
 @rule("slice")
-def _slice(step: Step) -> Value | list[Value]:
-    (x,), batch, shape = step.inputs, step.batch, step.shape
-    starts, steps = step.params["start_indices"], step.params["strides"] or (1,) * len(shape)
+def _slice(match: RaggedMatch) -> Value | list[Value]:
+    (x,), batch, shape = match.inputs, match.batch, match.shape
+    starts, steps = match.params["start_indices"], match.params["strides"] or (1,) * len(shape)
     cut = _cut_axes(x, shape)
     if not is_spatial(x, cut) and symbols.spatial_sizes(shape) == symbols.spatial_sizes(x.shape):
-        return each_pixel(step, limit_indices=symbols.cell(step.params["limit_indices"]))
+        return each_pixel(match, limit_indices=symbols.cell(match.params["limit_indices"]))
     return window_of(batch, x, shape, {a: batch.at_rows(starts[a], shape) for a in cut}, steps)
 
 
 @rule("split")
-def _split(step: Step) -> list[Value]:
-    (x,), batch, axis = step.inputs, step.batch, step.params["axis"]
+def _split(match: RaggedMatch) -> list[Value]:
+    (x,), batch, axis = match.inputs, match.batch, match.params["axis"]
     if not is_spatial(x, [axis]):
-        return each_pixel(step)
-    starts = itertools.accumulate(step.params["sizes"], initial=0)
+        return each_pixel(match)
+    starts = itertools.accumulate(match.params["sizes"], initial=0)
     return [
         window_of(batch, x, shape, {axis: batch.at_rows(start, shape)}, (1,) * len(shape))
-        for shape, start in zip(step.shapes, starts, strict=False)
+        for shape, start in zip(match.shapes, starts, strict=False)
     ]
 
 
 @rule("rev")
-def _reverse(step: Step) -> Value | list[Value]:
-    (x,), batch, shape, axes = step.inputs, step.batch, step.shape, step.params["dimensions"]
+def _reverse(match: RaggedMatch) -> Value | list[Value]:
+    (x,), batch, shape, axes = match.inputs, match.batch, match.shape, match.params["dimensions"]
     if not is_spatial(x, axes):
-        return each_pixel(step)
+        return each_pixel(match)
     ends = {axis: batch.at_rows(shape[axis] - 1, shape) for axis in axes}
     return window_of(batch, x, shape, ends, (-1,) * len(shape))
 
@@ -187,26 +190,21 @@ def padded(batch: Batch, x: Value, fill: Value, amounts: Sequence[tuple[Size, Si
 
 
 @rule("pad")
-def _pad(step: Step) -> Value | list[Value]:
-    (x, fill), amounts = step.inputs, step.params["padding_config"]
+def _pad(match: RaggedMatch) -> Value | list[Value]:
+    (x, fill), amounts = match.inputs, match.params["padding_config"]
     changed = [axis for axis, amount in enumerate(amounts) if tuple(amount) != (0, 0, 0)]
     if not is_spatial(x, changed) and not any(map(symbols.spatial_axes, amounts)):
-        return each_pixel(step)
-    result = padded(step.batch, x, fill, amounts)
-    known = not fill.varies and not isinstance(fill.data, jax.core.Tracer)
-    if known and jnp.issubdtype(x.dtype, jnp.floating) and not any(gap for *_, gap in amounts):
-        how = Padded(x, tuple(amount[:2] for amount in amounts), float(fill.data))
-        step.batch.note_origin(result, how)
-    return result
+        return each_pixel(match)
+    return padded(match.batch, x, fill, amounts)
 
 
 @rule("concatenate")
-def _concatenate(step: Step) -> Value | list[Value]:
-    batch, shape, axis = step.batch, step.shape, step.params["dimension"]
-    if not any(is_spatial(x, [axis]) for x in step.inputs):
-        return each_pixel(step)
-    data, start = jnp.zeros((), step.dtype), 0
-    for x in step.inputs:
+def _concatenate(match: RaggedMatch) -> Value | list[Value]:
+    batch, shape, axis = match.batch, match.shape, match.params["dimension"]
+    if not any(is_spatial(x, [axis]) for x in match.inputs):
+        return each_pixel(match)
+    data, start = jnp.zeros((), match.dtype), 0
+    for x in match.inputs:
         data = _placed(batch, x, shape, {axis: (start, 1)}, data).data
         start += x.shape[axis]
     return Value(data, shape)

@@ -19,7 +19,7 @@ from jaxops.primitives.lrn import lrn_p
 from jaxops.primitives.pool import avg_pool_p, max_pool_p
 from jaxops.primitives.softmax import softmax_p
 from jaxops.ragged.lifting.batch import Value
-from jaxops.ragged.lifting.interpreter import Step, lifted, rule
+from jaxops.ragged.lifting.interpreter import RaggedMatch, lifted, rule
 from jaxops.reference import epilogue as epilogues
 
 
@@ -110,13 +110,13 @@ _PLAIN: dict[Any, Callable[..., Any]] = {
 
 
 @rule(*(primitive.name for primitive in _PLAIN))
-def _in_plain_jax(step: Step) -> list[Value]:
-    params = {name: value for name, value in step.params.items() if name != "implementation"}
+def _in_plain_jax(match: RaggedMatch) -> list[Value]:
+    params = {name: value for name, value in match.params.items() if name != "implementation"}
 
     def of_members(*arrays: jax.Array) -> Any:
-        plain = _PLAIN[step.equation.primitive]
+        plain = _PLAIN[match.equation.primitive]
         if len(arrays[0]) > 1:
             return jax.vmap(lambda *member: plain(*member, **params))(*arrays)
         return jax.tree.map(lambda y: y[None], plain(*(a[0] for a in arrays), **params))
 
-    return lifted(step.batch, of_members, *step.inputs)
+    return lifted(match.batch, of_members, *match.inputs)

@@ -8,63 +8,63 @@ import numpy as np
 
 from jaxops._calling.running import bare
 from jaxops._core import checks, pixels
+from jaxops._graph.rewriting import Declined
 from jaxops.lod import unchecked
 from jaxops.ops.conv import conv
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Value
-from jaxops.ragged.lifting.gathering import on_rows_of
-from jaxops.ragged.lifting.interpreter import Step, rule
-from jaxops.ragged.lifting.refusal import Unsupported
+from jaxops.ragged.lifting.gather import on_rows_of
+from jaxops.ragged.lifting.interpreter import RaggedMatch, rule
 from jaxops.ragged.lifting.rules.pixelwise import each_pixel, is_spatial
 from jaxops.ragged.lifting.rules.reductions import reduced
 
 
-def _dense(step: Step, side: int) -> Value:
+def _dense(match: RaggedMatch, side: int) -> Value:
     """The operand on this `side` has the pixels. They run as one long clip through a convolution,
     whose time and kernel gradient leave the spare rows out.
     """
-    x, weights = step.inputs[side], step.inputs[1 - side]
-    summed, weights_summed = step.params["dimension_numbers"][0][:: 1 - 2 * side]
+    x, weights = match.inputs[side], match.inputs[1 - side]
+    summed, weights_summed = match.params["dimension_numbers"][0][:: 1 - 2 * side]
     data = jnp.moveaxis(x.data, [axis + 1 for axis in summed], range(-len(summed), 0))
     kernel = jnp.moveaxis(weights.data, weights_summed, range(len(summed)))
     leading, outputs = data.shape[: data.ndim - len(summed)], kernel.shape[len(summed) :]
     depth, rows = math.prod(kernel.shape[: len(summed)]), math.prod(leading)
-    length = pixels.areas(step.batch.grid(x.shape).sizes).sum(keepdims=True, dtype=np.int32)
+    length = pixels.areas(match.batch.grid(x.shape).sizes).sum(keepdims=True, dtype=np.int32)
     clip = unchecked(
-        data.reshape(rows, depth).astype(step.dtype), (length * math.prod(leading[1:]),), None
+        data.reshape(rows, depth).astype(match.dtype), (length * math.prod(leading[1:]),), None
     )
-    kernel = kernel.reshape(1, depth, math.prod(outputs)).astype(step.dtype)
-    y = bare(conv)(clip, kernel, capacity=rows, precision=step.params["precision"] or "default")
+    kernel = kernel.reshape(1, depth, math.prod(outputs)).astype(match.dtype)
+    y = bare(conv)(clip, kernel, capacity=rows, precision=match.params["precision"] or "default")
     data = y.data.reshape(*leading, *outputs)
     if side:
         data = jnp.moveaxis(data, range(-len(outputs), 0), range(1, len(outputs) + 1))
-    return Value(data, step.shape)
+    return Value(data, match.shape)
 
 
-def _is_dense(step: Step) -> bool:
-    precision = step.params["precision"]
+def _is_dense(match: RaggedMatch) -> bool:
+    precision = match.params["precision"]
     return (
-        not all(x.varies for x in step.inputs)
-        and not step.params["dimension_numbers"][1][0]
-        and step.dtype in checks.FLOAT_TYPES
-        and all(x.dtype in checks.FLOAT_TYPES and x.data.size for x in step.inputs)
-        and all(x.dtype.itemsize <= step.dtype.itemsize for x in step.inputs)
+        not all(x.varies for x in match.inputs)
+        and not match.params["dimension_numbers"][1][0]
+        and match.dtype in checks.FLOAT_TYPES
+        and all(x.dtype in checks.FLOAT_TYPES and x.data.size for x in match.inputs)
+        and all(x.dtype.itemsize <= match.dtype.itemsize for x in match.inputs)
         and (precision is None or isinstance(precision, tuple))
     )
 
 
 @rule("dot_general")
-def _product(step: Step) -> Value | list[Value]:
-    (left, right), (summed, paired) = step.inputs, step.params["dimension_numbers"]
+def _product(match: RaggedMatch) -> Value | list[Value]:
+    (left, right), (summed, paired) = match.inputs, match.params["dimension_numbers"]
     pairs = dict(zip((*summed[0], *paired[0]), (*summed[1], *paired[1]), strict=True))
-    spatial = [symbols.spatial_axes(x.shape) for x in step.inputs]
+    spatial = [symbols.spatial_axes(x.shape) for x in match.inputs]
     if all(spatial) and [pairs.get(axis) for axis in spatial[0]] != spatial[1]:
-        raise Unsupported("it pairs pixels with other pixels, as attention does")
+        raise Declined("it pairs pixels with other pixels, as attention does")
     if not is_spatial(left, summed[0]):
-        return _dense(step, int(right.varies)) if _is_dense(step) else each_pixel(step)
+        return _dense(match, int(right.varies)) if _is_dense(match) else each_pixel(match)
     if is_spatial(left, paired[0]):
-        raise Unsupported("it sums along only some of the sample's axes; multiply, then sum")
-    (terms,) = jax.vmap(step.bind)(left.data, on_rows_of(step.batch, right, left.shape))
+        raise Declined("it sums along only some of the sample's axes; multiply, then sum")
+    (terms,) = jax.vmap(match.bind)(left.data, on_rows_of(match.batch, right, left.shape))
     sizes = symbols.spatial_sizes(left.shape)
     terms = jnp.expand_dims(terms, range(1, len(sizes) + 1))
-    return reduced(step.batch, Value(terms, (*sizes, *step.shape)), "sum", range(len(sizes)))
+    return reduced(match.batch, Value(terms, (*sizes, *match.shape)), "sum", range(len(sizes)))

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jaxops._core import pixels
 from jaxops._core.accumulate import wide_type
 from jaxops._core.parameters import Bounds
+from jaxops._graph.rewriting import Declined
 from jaxops.primitives.image_max import image_max_p
 from jaxops.primitives.resize import image_sum
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value, zero_unless
-from jaxops.ragged.lifting.gathering import has_kernels
-from jaxops.ragged.lifting.interpreter import Step, rule
-from jaxops.ragged.lifting.refusal import Unsupported
+from jaxops.ragged.lifting.gather import has_kernels
+from jaxops.ragged.lifting.interpreter import RaggedMatch, rule
 from jaxops.ragged.lifting.rules.pixelwise import each_pixel, is_spatial
 from jaxops.ragged.lifting.symbols import Shape
 
@@ -35,7 +35,7 @@ def _of_each_sample(batch: Batch, x: Value, kind: str, terms: jax.Array) -> jax.
     if kind == "sum":
         flat = terms.reshape(1, rows, count * channels)
         sums = image_sum(flat, areas, bounds=Bounds(rows), implementation=None)
-        return sums.reshape(batch.layout.count, count, channels).sum(1)
+        return sums.reshape(batch.capacities.count, count, channels).sum(1)
     # In one step, so that all equal extremes share the gradient equally.
     flat, sign = terms.reshape(1, rows * count, channels), 1 if kind == "max" else -1
     (largest,) = image_max_p.bind(
@@ -76,10 +76,10 @@ def reduced(batch: Batch, x: Value, kind: str, axes: Sequence[int]) -> Value:
 
 
 @rule(*_KINDS, "reduce_prod", "reduce_xor")
-def _reduce(step: Step) -> Value | list[Value]:
-    (x,), axes, name = step.inputs, step.params["axes"], step.equation.primitive.name
+def _reduce(match: RaggedMatch) -> Value | list[Value]:
+    (x,), axes, name = match.inputs, match.params["axes"], match.equation.primitive.name
     if not is_spatial(x, axes):
-        return each_pixel(step)
+        return each_pixel(match)
     if name not in _KINDS or (name in ("reduce_or", "reduce_and") and x.dtype != bool):
-        raise Unsupported("only sums, extremes, `any` and `all` can be taken over space")
-    return reduced(step.batch, x, _KINDS[name], axes)
+        raise Declined("only sums, extremes, `any` and `all` can be taken over space")
+    return reduced(match.batch, x, _KINDS[name], axes)

@@ -1,11 +1,8 @@
-"""`jax.image.resize`, whose own equations make a matrix of every pair of positions."""
+"""Lifts `jax.image.resize`."""
 
 import functools
-import itertools
 import math
-import weakref
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +10,17 @@ import numpy as np
 
 from jaxops._calling.running import BARE
 from jaxops._core import checks
-from jaxops._core.hooks import JaxprEqn, type_of
 from jaxops._core.parameters import Alignment, Bounds, Interpolation
-from jaxops.dropin.tagging import tagged
+from jaxops._graph.rewriting import Declined
+from jaxops._graph.tagging import tagged
+from jaxops._jax.core import eval_context
 from jaxops.ops.resize import resize_each
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value
-from jaxops.ragged.lifting.interpreter import Step, lifted
-from jaxops.ragged.lifting.refusal import OP, Unsupported
-from jaxops.ragged.lifting.rules.images import Images
+from jaxops.ragged.lifting.interpreter import RaggedMatch, lifted, rule
+from jaxops.ragged.lifting.refusal import OP
+from jaxops.ragged.lifting.resize_calls import resizing_of
+from jaxops.ragged.lifting.rules.as_lod import LoDView
 from jaxops.ragged.lifting.symbols import Shape, Size
 from jaxops.reference.resize import nearest_sources
 
@@ -44,36 +43,10 @@ _FILTERS: dict[str, tuple[int, Callable[[jax.Array], jax.Array]]] = {
 }
 
 
-_RESIZINGS: weakref.WeakKeyDictionary[Any, tuple[str, bool] | None] = weakref.WeakKeyDictionary()
-
-
-def _matching(body: Any, x: Any, shape: Shape) -> tuple[str, bool] | None:
-    names, text = {e.primitive.name for e in symbols.equations_in(body.jaxpr)}, str(body)
-    ways = itertools.product(_FILTERS, (False, True)) if "dot_general" in names else ()
-    for method, smooths in [("nearest", False)] * ("gather" in names) + list(ways):
-        resize = functools.partial(jax.image.resize, shape=shape, method=method, antialias=smooths)
-        if str(jax.make_jaxpr(resize)(x).eqns[-1].params["jaxpr"]) == text:
-            return method, smooths
-    return None
-
-
-def resizing_of(equation: JaxprEqn) -> tuple[str, bool] | None:
-    """The method, and whether it smooths, found by tracing each and comparing the equations."""
-    if equation.primitive.name != "jit" or (len(equation.invars), len(equation.outvars)) != (1, 1):
-        return None
-    x, y, body = type_of(equation.invars[0]), type_of(equation.outvars[0]), equation.params["jaxpr"]
-    if x.ndim != y.ndim or x.shape == y.shape or not isinstance(y.dtype, np.dtype):
-        return None
-    if body not in _RESIZINGS:
-        with equation.ctx.manager:
-            _RESIZINGS[body] = _matching(body, x, y.shape)
-    return _RESIZINGS[body]
-
-
 def _most_shrinking(batch: Batch, old: Size, new: Size) -> float:
     if not symbols.spatial_axes((old, new)):
         return max(old / new, 1)
-    return max(float(np.divide(*batch.layout.at_every_size(old, new)).max()), 1)
+    return max(float(np.divide(*batch.capacities.at_every_size(old, new)).max()), 1)
 
 
 def _filtered(x: jax.Array, axis: int, size: Size, method: str, widest: float) -> jax.Array:
@@ -107,7 +80,7 @@ def _ties() -> Alignment:
             count += (ours != theirs[None]).sum(1, np.int32)
         return count
 
-    with jax.core.eval_context(), jax.disable_jit(False), tagged(False):
+    with eval_context(), jax.disable_jit(False), tagged(False):
         return alignments[np.argmin(np.asarray(jax.jit(misses)(*np.array(sizes, np.int32).T)))]
 
 
@@ -123,7 +96,7 @@ def _on_the_kernel(
     if not x.varies or x.dtype not in checks.FLOAT_TYPES or len(axes) > 3:
         return None
     source, target = (
-        Images(batch, own, [a for a in axes if not symbols.is_symbolic(own[a])])
+        LoDView(batch, own, [a for a in axes if not symbols.is_symbolic(own[a])])
         for own in (x.shape, shape)
     )
     if source.axes != target.axes:
@@ -133,14 +106,15 @@ def _on_the_kernel(
     return batch.value(target.value(y.data).data, shape)
 
 
-def resized(step: Step) -> Value | None:
-    """For a `jit` equation. None if it is something else."""
-    if not (found := resizing_of(step.equation)):
-        return None
-    (x,), batch, shape, (method, smooths) = step.inputs, step.batch, step.shape, found
+@rule("jit")
+def _resize(match: RaggedMatch) -> Value:
+    """Every other call has been inlined."""
+    found = resizing_of(match.equation)
+    assert found
+    (x,), batch, shape, (method, smooths) = match.inputs, match.batch, match.shape, found
     changed = [axis for axis, size in enumerate(shape) if size != x.shape[axis]]
-    if x.dtype != step.dtype:
-        x = Value(x.data.astype(step.dtype), x.shape, x.varies)
+    if x.dtype != match.dtype:
+        x = Value(x.data.astype(match.dtype), x.shape, x.varies)
     if method == "nearest":
         how: Interpolation | None = Interpolation("nearest", _ties())
         steps = [functools.partial(_picked, axis=a, size=shape[a]) for a in changed]
@@ -152,7 +126,7 @@ def resized(step: Step) -> Value | None:
             for a, w in zip(changed, widest, strict=True)
         ]
     else:
-        raise Unsupported("it resizes an array that all samples share; broadcast it instead")
+        raise Declined("it resizes an array that all samples share; broadcast it instead")
     if how and (y := _on_the_kernel(batch, x, shape, changed, how)):
         return y
     for along in steps:

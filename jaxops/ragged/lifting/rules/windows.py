@@ -9,15 +9,15 @@ import numpy as np
 
 from jaxops._calling.running import bare
 from jaxops._core.window import Padding
+from jaxops._graph.rewriting import Declined
 from jaxops.ops.conv import conv
 from jaxops.ops.conv_transpose import conv_transpose
 from jaxops.ops.pool import max_pool, sum_pool
 from jaxops.ragged.lifting import symbols
-from jaxops.ragged.lifting.batch import Batch, Padded, Value
-from jaxops.ragged.lifting.interpreter import Step, rule
-from jaxops.ragged.lifting.refusal import Unsupported
+from jaxops.ragged.lifting.batch import Batch, Value
+from jaxops.ragged.lifting.interpreter import RaggedMatch, rule
 from jaxops.ragged.lifting.rules import moves
-from jaxops.ragged.lifting.rules.images import Images
+from jaxops.ragged.lifting.rules.as_lod import LoDView
 from jaxops.ragged.lifting.rules.pixelwise import each_pixel, is_spatial
 from jaxops.ragged.lifting.rules.reductions import reduced
 from jaxops.ragged.lifting.symbols import Size
@@ -27,22 +27,6 @@ Pairs = Sequence[tuple[Size, Size]]
 
 def _is_fixed(pairs: Pairs) -> bool:
     return not any(map(symbols.spatial_axes, pairs))
-
-
-def _without_padding(
-    batch: Batch, x: Value, pairs: Pairs, fill: float, channels: Sequence[int]
-) -> tuple[Value, Pairs]:
-    """Takes padding that was done just before, as for a causal convolution, into the window's."""
-    how = batch.origin_of(x)
-    if not isinstance(how, Padded) or how.fill != fill or not _is_fixed([*pairs, *how.amounts]):
-        return x, pairs
-    if (
-        np.min([pairs, how.amounts]) < 0
-        or any(how.amounts[axis] != (0, 0) for axis in channels)
-        or symbols.spatial_axes(x.shape) != symbols.spatial_axes(how.original.shape)
-    ):
-        return x, pairs
-    return how.original, np.add(pairs, how.amounts).tolist()
 
 
 def _kernel_padding(
@@ -64,19 +48,19 @@ def _padded(batch: Batch, x: Value, fill: float, pairs: Pairs, spacing: Sequence
     return moves.padded(batch, x, Value.shared(np.array(fill, x.dtype)), amounts)
 
 
-def _check_result(source: Images, target: Images) -> None:
+def _check_result(source: LoDView, target: LoDView) -> None:
     if source.axes != target.axes:
-        raise Unsupported("its window or its padding is as large as a side of the sample")
+        raise Declined("its window or its padding is as large as a side of the sample")
 
 
 @rule("conv_general_dilated")
-def _convolution(step: Step) -> Value:
-    (x, kernel), batch, params = step.inputs, step.batch, step.params
+def _convolution(match: RaggedMatch) -> Value:
+    (x, kernel), batch, params = match.inputs, match.batch, match.params
     (batch_axis, channels, *spatial), (outputs, inputs, *window), out = params["dimension_numbers"]
     if kernel.varies:
-        raise Unsupported("its kernel differs between samples")
+        raise Declined("its kernel differs between samples")
     if params["batch_group_count"] > 1 or is_spatial(x, [channels]):
-        raise Unsupported("it takes one of the sample's axes for channels or for groups")
+        raise Declined("it takes one of the sample's axes for channels or for groups")
     rank, place = len(x.shape), dict(zip((batch_axis, channels, *spatial), out, strict=True))
 
     def by_axis(values: Sequence[Size], default: Size) -> list[Size]:
@@ -88,16 +72,14 @@ def _convolution(step: Step) -> Value:
     )
     taps = by_axis([kernel.shape[axis] for axis in window], 1)
     pairs: Pairs = by_axis(params["padding"], (0, 0))
-    if math.prod(spacing) == 1:
-        x, pairs = _without_padding(batch, x, pairs, 0, [batch_axis, channels])
-    shape = tuple(step.shape[place[axis]] for axis in range(rank))
+    shape = tuple(match.shape[place[axis]] for axis in range(rank))
     fixed = [
         axis
         for axis in (batch_axis, *spatial)
         if not is_spatial(x, [axis])
         and (x.shape[axis], shape[axis], taps[axis], pairs[axis][0]) != (1, 1, 1, 0)
     ]
-    source, target = Images(batch, x.shape, fixed), Images(batch, shape, fixed)
+    source, target = LoDView(batch, x.shape, fixed), LoDView(batch, shape, fixed)
     _check_result(source, target)
     axes = source.axes
     extents = [(n - 1) * d + 1 for n, d in zip(taps, dilation, strict=True)]
@@ -105,7 +87,7 @@ def _convolution(step: Step) -> Value:
     is_transposed = math.prod(spacing) > 1
     if padding is None or (is_transposed and (math.prod(strides) > 1 or not _is_fixed(pairs))):
         x, padding, is_transposed = _padded(batch, x, 0, pairs, spacing), "VALID", False
-        source = Images(batch, x.shape, fixed)
+        source = LoDView(batch, x.shape, fixed)
     window_axis = dict(zip(spatial, window, strict=True))
     order = [
         window_axis[a] for a in (*axes, *(a for a in spatial if a not in axes)) if a in spatial
@@ -113,8 +95,8 @@ def _convolution(step: Step) -> Value:
     weights = jnp.transpose(kernel.data, (*order, inputs, outputs))
     images = source.of(x)
     y = bare(conv_transpose if is_transposed else conv)(
-        images.with_data(images.data.astype(step.dtype)),
-        weights.reshape(*(taps[axis] for axis in axes), *weights.shape[-2:]).astype(step.dtype),
+        images.with_data(images.data.astype(match.dtype)),
+        weights.reshape(*(taps[axis] for axis in axes), *weights.shape[-2:]).astype(match.dtype),
         strides=[(spacing if is_transposed else strides)[axis] for axis in axes],
         padding=padding,
         dilation=[dilation[axis] for axis in axes],
@@ -126,32 +108,29 @@ def _convolution(step: Step) -> Value:
 
 
 @rule("reduce_window_max", "reduce_window_min", "reduce_window_sum")
-def _pool(step: Step) -> Value | list[Value]:
-    (x,), batch, kind = step.inputs, step.batch, step.equation.primitive.name[-3:]
+def _pool(match: RaggedMatch) -> Value | list[Value]:
+    (x,), batch, kind = match.inputs, match.batch, match.equation.primitive.name[-3:]
     taps, strides, pairs = (
-        step.params[n] for n in ("window_dimensions", "window_strides", "padding")
+        match.params[n] for n in ("window_dimensions", "window_strides", "padding")
     )
     pooled = [a for a in range(len(taps)) if (taps[a], strides[a], *pairs[a]) != (1, 1, 0, 0)]
-    if math.prod((*step.params["base_dilation"], *step.params["window_dilation"])) > 1:
-        raise Unsupported("no pooling kernel takes dilation")
+    if math.prod((*match.params["base_dilation"], *match.params["window_dilation"])) > 1:
+        raise Declined("no pooling kernel takes dilation")
     if not is_spatial(x, pooled):
-        return each_pixel(step)
+        return each_pixel(match)
     if all((taps[axis], *pairs[axis]) == (x.shape[axis], 0, 0) for axis in pooled):
         whole = reduced(batch, x, kind, pooled)
-        return Value(jnp.expand_dims(whole.data, [axis + 1 for axis in pooled]), step.shape)
+        return Value(jnp.expand_dims(whole.data, [axis + 1 for axis in pooled]), match.shape)
     if symbols.spatial_axes((*taps, *strides)):
-        raise Unsupported("its window grows with the sample; resize it instead")
+        raise Declined("its window grows with the sample; resize it instead")
     fill = {"max": -np.inf, "min": np.inf, "sum": 0}[kind]
-    x, pairs = _without_padding(
-        batch, x, pairs, fill, [a for a in range(len(taps)) if a not in pooled]
-    )
     fixed = [axis for axis in pooled if not is_spatial(x, [axis])]
-    source, target = Images(batch, x.shape, fixed), Images(batch, step.shape, fixed)
+    source, target = LoDView(batch, x.shape, fixed), LoDView(batch, match.shape, fixed)
     _check_result(source, target)
     images, padding = source.of(x), _kernel_padding(x, source.axes, taps, strides, pairs)
     if padding is None:
         x, padding = _padded(batch, x, fill, pairs, (1,) * len(taps)), "VALID"
-        images = Images(batch, x.shape, fixed).of(x)
+        images = LoDView(batch, x.shape, fixed).of(x)
     y = (sum_pool if kind == "sum" else bare(max_pool))(
         images.with_data(-images.data) if kind == "min" else images,
         [taps[axis] for axis in source.axes],

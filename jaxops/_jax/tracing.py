@@ -1,0 +1,26 @@
+"""The context in which JAX traces: its settings, and its named axes."""
+
+import contextlib
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+from jaxops._jax.core import JaxprEqn
+from jaxops._jax.private import Private
+
+TRACE_CONTEXT = Private("jax._src.config", "trace_context", "freeze")
+EXTEND_AXES = Private("jax._src.core", "extend_axis_env_nd", "explain, on a shard_map,")
+
+_trace_context = functools.cache(TRACE_CONTEXT.get)  # a frozen function asks on every call
+
+
+def jit_settings() -> Hashable:
+    """The settings, mesh and named axes for which `jit` traces again: its own cache key."""
+    return _trace_context()()
+
+
+def axes_of(equation: JaxprEqn) -> contextlib.AbstractContextManager[Any]:
+    """Binds a `shard_map`'s axis names, as its lowering does. Other equations have none."""
+    if equation.primitive.name != "shard_map":
+        return contextlib.nullcontext()
+    return EXTEND_AXES.get()(equation.params["mesh"].shape.items())

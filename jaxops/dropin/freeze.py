@@ -1,0 +1,83 @@
+"""`freeze`: a model for inference, traced once for each kind of input."""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+from jaxops._graph.tagging import tagged
+from jaxops._jax.tracing import jit_settings
+from jaxops.dropin import lowering
+from jaxops.dropin.freezing.program import FrozenProgram, frozen_p
+from jaxops.dropin.freezing.store import Store
+from jaxops.dropin.isolation import updates
+from jaxops.dropin.isolation.objects import Opaque
+from jaxops.dropin.isolation.snapshot import Snapshot, owned
+
+
+def _is_static(leaf: Any) -> bool:
+    return isinstance(leaf, bool | str)
+
+
+class Frozen(Opaque):
+    """What `freeze` gives."""
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        self._snapshot, self._store = Snapshot(f).detached(owned), Store()
+        self._lock = threading.RLock()
+        self._programs: dict[Hashable, tuple[FrozenProgram, Any]] = {}
+
+    def _trace(self, structure: Any, kinds: tuple[Any, ...]) -> tuple[FrozenProgram, Any]:
+        """`kinds` has each leaf's type, or the leaf itself if it is static."""
+
+        def call(f: Callable[..., Any], *arrays: jax.Array) -> Any:
+            traced = iter(arrays)
+            args, kwargs = structure.unflatten(k if _is_static(k) else next(traced) for k in kinds)
+            return f(*args, **kwargs)
+
+        with tagged(True):
+            traced = updates.trace(self._snapshot, call, [k for k in kinds if not _is_static(k)])
+        if traced.update:
+            raise TypeError(
+                f"freeze: f {traced.update}, but a frozen model cannot change. Build it and put it "
+                "in evaluation mode before freeze: model.eval() in NNX, training=False in Keras. "
+                "For state that must change, pass it as an argument and return its new value."
+            )
+        return FrozenProgram(traced.jaxpr, self._store), traced.structure
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        try:
+            kinds = tuple(leaf if _is_static(leaf) else jax.typeof(leaf) for leaf in leaves)
+        except TypeError as error:
+            raise TypeError(
+                f"freeze: an argument is not an array, a number, a bool or a string ({error}); "
+                "close over it, or use functools.partial."
+            ) from None
+        key = structure, kinds, jit_settings()
+        if key not in self._programs:
+            with self._lock:
+                if key not in self._programs:
+                    self._programs[key] = self._trace(structure, kinds)
+        program, result_structure = self._programs[key]
+        inputs = (leaf for leaf in leaves if not _is_static(leaf))
+        return result_structure.unflatten(frozen_p.bind(*inputs, program=program))
+
+
+def freeze(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f` for inference, with the weights that it closes over folded and packed once.
+
+    `f` is a function or a module in evaluation mode. It is copied now, so later changes
+    do not reach the result. That compiles once for each shape of input, works under `jit` and
+    `vmap` and from several threads, and has no gradient. Bools and strings are static arguments.
+
+    >>> kernel = jax.numpy.ones((8, 4, 3))
+    >>> serve = freeze(lambda x: jax.nn.relu(jax.lax.conv(x, kernel, (1,), "VALID") / 2 - 1))
+    >>> serve(jax.numpy.ones((1, 4, 6)))[0, 0].tolist()
+    [5.0, 5.0, 5.0, 5.0]
+    """
+    if not callable(f):
+        raise TypeError(f"freeze: f is a {type(f).__name__}; pass a function or a module.")
+    lowering.install()
+    return Frozen(f)

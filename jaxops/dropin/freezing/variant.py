@@ -1,0 +1,96 @@
+"""The passes of `freeze`, and the two variants of a frozen function that they make.
+
+The folded variant runs anywhere. The packed one also has its weights prepacked for this CPU.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxops._graph.canonical import canonical
+from jaxops._graph.constants import fold_constants
+from jaxops._graph.function import Function
+from jaxops._graph.rewriting import Pass, Rule
+from jaxops._jax.core import ClosedJaxpr
+from jaxops.dropin.freezing import affine, chains, own_layers, packing, to_conv
+from jaxops.dropin.freezing.store import Store
+from jaxops.dropin.passes import can_inline
+from jaxops.dropin.rules import epilogue, padding
+
+_Passes = list[Callable[[Function], Function]]
+
+
+def _inline(function: Function) -> Function:
+    """With no gradient to come, checkpoints are inlined too."""
+    return canonical(function, can_inline)
+
+
+def _everywhere(*rules: Rule) -> Pass:
+    return Pass(*rules, only_accelerated=False)
+
+
+def _passes(store: Store, packs: bool) -> _Passes:
+    """`accelerate`'s own follow when the result is lowered."""
+    folding: _Passes = [
+        _inline,
+        _everywhere(own_layers.decompose, own_layers.fold_ragged_norm),
+        _inline,
+        _everywhere(affine.fold_scale_and_shift),
+    ]
+    prepacking: _Passes = [
+        Pass(padding.pad_before_conv, padding.crop_after_conv),
+        _everywhere(to_conv.constant_convolution, to_conv.constant_dense),
+        _everywhere(to_conv.channels_last),
+        _everywhere(packing.prepacking_into(store)),
+        fold_constants,
+        _everywhere(epilogue.packed_epilogue),
+        _everywhere(chains.chain),
+    ]
+    return [*folding, *(prepacking if packs else ()), fold_constants]
+
+
+def _try_pass(apply: Callable[[Function], Function], function: Function) -> Function:
+    """No pass is needed for a right result, so one that fails must not stop the program."""
+    try:
+        return apply(function)
+    except Exception as error:
+        warnings.warn(
+            f"jaxops is running plain JAX for part of a frozen function, because folding it failed "
+            f"with {error!r}. The results are the same; please report this.",
+            stacklevel=2,
+        )
+        return function
+
+
+def _with_weak_types(run: Callable[..., list[jax.Array]], avals: Any) -> Callable[..., Any]:
+    """A folded constant, or a kernel's result, is never weakly typed as its equation's may be."""
+
+    def retyped(y: jax.Array, aval: Any) -> jax.Array:
+        if jax.typeof(y).weak_type == aval.weak_type:
+            return y
+        convert = jax.lax.convert_element_type_p
+        return convert.bind(y, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None)
+
+    return lambda *operands: list(map(retyped, run(*operands), avals))
+
+
+class Variant:
+    """Called with the inputs. The weights are arguments too: XLA compiles constants slowly."""
+
+    def __init__(self, traced: ClosedJaxpr, store: Store, packs: bool) -> None:
+        function = Function.of(traced.jaxpr, traced.consts)
+        for apply in _passes(store, packs):
+            function = _try_pass(apply, function)
+        self.declined, used = function.declined, function.used_weights
+        self._weights = [store.on_device(function.weights[variable]) for variable in used]
+        self._run = _with_weak_types(function.as_callable(used), traced.out_avals)
+        self._compiled = jax.jit(self._run)
+
+    def __call__(self, *inputs: Any) -> list[jax.Array]:
+        return self._compiled(*self._weights, *inputs)
+
+    def inline(self, *inputs: Any) -> list[jax.Array]:
+        """For a caller that is being traced."""
+        return self._run(*self._weights, *inputs)

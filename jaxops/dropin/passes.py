@@ -1,0 +1,68 @@
+"""The passes of `accelerate`, in their order. They are for the CPU alone."""
+
+import functools
+from collections.abc import Callable
+
+from jaxops._graph.canonical import canonical
+from jaxops._graph.function import Function
+from jaxops._graph.rewriting import Pass
+from jaxops._graph.tagging import is_accelerated
+from jaxops._jax.core import Jaxpr, JaxprEqn
+from jaxops._jax.equations import CALLS, CHECKPOINTS, body_of, has_own_placement
+from jaxops.dropin.fusion.fuse import fuse
+from jaxops.dropin.fusion.gaussian import is_gaussian
+from jaxops.dropin.fusion.in_place import write_in_place
+from jaxops.dropin.rules import (
+    centred_sum,
+    clamp_mask,
+    convolution,
+    dense,
+    epilogue,
+    layout,
+    padding,
+    pooling,
+    resize,
+)
+
+
+def can_inline(call: JaxprEqn) -> bool:
+    """A fused loop takes the Gaussian whole, and not the bit masks inside it."""
+    return not (call.effects or has_own_placement(call) or is_gaussian(call))
+
+
+def _inlines(call: JaxprEqn) -> bool:
+    """JAX has used the custom derivatives by now, but a checkpoint still has work to do."""
+    if call.primitive.name not in CALLS or call.primitive.name in CHECKPOINTS:
+        return False
+    body, constants = body_of(call)
+    # An identity with a custom derivative has no equation to carry the tag.
+    is_wanted = has_accelerated_equations(body) if body.eqns else is_accelerated(call.ctx)
+    return is_wanted and not constants and can_inline(call)
+
+
+def has_accelerated_equations(jaxpr: Jaxpr) -> bool:
+    return any(is_accelerated(equation.ctx) or _inlines(equation) for equation in jaxpr.eqns)
+
+
+def inline(function: Function) -> Function:
+    return canonical(function, _inlines)
+
+
+def passes(devices: int) -> dict[str, Callable[[Function], Function]]:
+    """They follow `inline`."""
+    return {
+        "padding": Pass(padding.pad_before_conv, padding.crop_after_conv),
+        "products": Pass(convolution.convolution, dense.dense),
+        "algebra": Pass(centred_sum.centred_sum, clamp_mask.clamp_mask),
+        "layouts": Pass(
+            layout.keep_layout,
+            pooling.max_pool,
+            pooling.sum_pool,
+            resize.resize_by_weights,
+            resize.resize_by_gather,
+            resize.resize_by_scatter,
+        ),
+        "epilogues": Pass(epilogue.epilogue),
+        "fusion": functools.partial(fuse, devices=devices),
+        "in_place": Pass(write_in_place),
+    }

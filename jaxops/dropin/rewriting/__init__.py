@@ -1,1 +1,0 @@
-"""Rewrites a whole function just before it is lowered, when every transformation is done."""

@@ -1,0 +1,65 @@
+"""One sample's jaxpr in the form that the lifting rules see."""
+
+import weakref
+from collections.abc import Hashable, Iterator
+
+import jax
+
+from jaxops._graph.atoms import arrays_of
+from jaxops._graph.canonical import canonical
+from jaxops._graph.function import Function
+from jaxops._graph.rewriting import Match, Pass, Replacement, require, rule
+from jaxops._jax.core import Atom, Jaxpr, JaxprEqn, jaxprs_in_params, type_of
+from jaxops._jax.equations import CUSTOM_DERIVATIVES, PLAIN_CALLS
+from jaxops.dropin.rules import padding
+from jaxops.ragged.lifting import custom_derivatives, symbols
+from jaxops.ragged.lifting.resize_calls import resizing_of
+
+# `means.py` picks out equations before they are lifted, so each jaxpr must have one form.
+_forms: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, Function]] = weakref.WeakKeyDictionary()
+
+
+def needs_rule(equation: JaxprEqn, axis_name: Hashable | None) -> bool:
+    """Whether it has to do with sizes, or with other samples."""
+    axes = jax.tree.leaves([equation.params.get(name) for name in ("axes", "axis_name")])
+    return (
+        equation.primitive.name == "dim_as_value"
+        or any(symbols.spatial_axes(getattr(a.aval, "shape", ())) for a in arrays_of(equation))
+        or any(not isinstance(axis, int) and axis == axis_name for axis in axes)
+        or any(needs_rule(e, axis_name) for j in jaxprs_in_params(equation.params) for e in j.eqns)
+    )
+
+
+@rule(padding.PADDED_WINDOW)
+def _pad_before_window(match: Match, pad: JaxprEqn, x: Atom, fill: Atom) -> Replacement:
+    """As for a causal convolution. The ragged kernels then pad each sample as they read it."""
+    own = [amount for pair in match.params["padding"] for amount in pair]
+    require(not symbols.spatial_axes(tuple(own)) and min(own) >= 0, "it crops, or pads by size")
+    axes = (symbols.spatial_axes(type_of(atom).shape) for atom in (x, *pad.outvars))
+    require(next(axes) == next(axes), "its padding makes an axis ragged")
+    return [padding.absorbing_pad(match.equation, pad, x, fill)]
+
+
+def form_of(jaxpr: Jaxpr, axis_name: Hashable | None) -> Function:
+    """Its constants are its first inputs."""
+
+    def inlines(call: JaxprEqn) -> bool:
+        name = call.primitive.name
+        is_plain = name in PLAIN_CALLS or (
+            name in CUSTOM_DERIVATIVES and custom_derivatives.is_ours(call)
+        )
+        return is_plain and needs_rule(call, axis_name) and not resizing_of(call)
+
+    forms = _forms.setdefault(jaxpr, {})
+    if axis_name not in forms:
+        join_padding = Pass(_pad_before_window, only_accelerated=False)
+        forms[axis_name] = join_padding(canonical(Function.of(jaxpr), inlines))
+    return forms[axis_name]
+
+
+def forms_in(jaxpr: Jaxpr, axis_name: Hashable | None) -> Iterator[Function]:
+    """Its own, and those of its loops' bodies and the like."""
+    yield (function := form_of(jaxpr, axis_name))
+    for equation in function.equations:
+        for inner in jaxprs_in_params(equation.params):
+            yield from forms_in(inner, axis_name)

@@ -1,0 +1,113 @@
+"""What is known of a lifted batch before it runs: its bounds, and the rows that each size needs."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Hashable, Mapping, Set
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxops._core import checks
+from jaxops._core.parameters import Bounds
+from jaxops._graph.rewriting import Declined
+from jaxops._jax.core import JaxprEqn
+from jaxops.ragged.lifting import symbols
+from jaxops.ragged.lifting.symbols import Shape, Size
+
+
+class Side(NamedTuple):
+    """A symbol: one axis of a ragged argument, which is `unit` times the symbol long."""
+
+    argument: int
+    bounds: Bounds
+    axis: int
+    unit: int
+    least: int
+
+    @property
+    def most(self) -> int:
+        longest = self.bounds.max_size[self.axis] if self.bounds.max_size else self.bounds.capacity
+        return max(min(longest, self.bounds.capacity) // self.unit, self.least)
+
+
+class _Line(NamedTuple):
+    """A size is at most `slope * side + excess`, and never more than `most`."""
+
+    side: Side
+    slope: float
+    excess: float
+    most: int
+
+
+@dataclasses.dataclass(eq=False)
+class Capacities:
+    """`bounds` has an entry for each tuple of symbolic sizes so far. Arrays of equal sizes share
+    it, and so have their pixels in the same rows. `plain_divisions` are known not to be `pmean`'s.
+    """
+
+    count: int
+    sides: Mapping[str, Side]
+    axis_name: Hashable | None
+    bounds: dict[Shape, Bounds]
+    plain_divisions: Set[JaxprEqn]
+    _lines: dict[Size, _Line] = dataclasses.field(default_factory=dict)
+
+    @property
+    def named_axes(self) -> list[tuple[Hashable, int]]:
+        return named_axes(self.axis_name, self.count)
+
+    def at_every_size(self, *sizes: Size) -> list[np.ndarray]:
+        """The values of formulas that share one symbol."""
+        names = {name for size in sizes for name in symbols.names_in(size)}
+        if len(names) != 1:
+            raise Declined(f"a size of {sizes[0]} mixes the sample's axes")
+        (name,) = names
+        tried = np.arange(self.sides[name].least, self.sides[name].most + 1)
+        return [np.broadcast_to(symbols.evaluate(n, {name: tried}), tried.shape) for n in sizes]
+
+    def _line(self, size: Size) -> _Line:
+        if size not in self._lines:
+            (values,) = self.at_every_size(size)
+            side = self.sides[symbols.names_in(size)[0]]
+            lengths = side.unit * np.arange(side.least, side.most + 1)
+            slope = values[-1] / lengths[-1]
+            excess = max((values - slope * lengths).max(), 0)
+            self._lines[size] = _Line(side, slope, excess, int(values.max()))
+        return self._lines[size]
+
+    def _rows(self, lines: list[_Line]) -> int:
+        """Multiplies the lines out. Over the batch, no product of sides sums past the capacity."""
+        capacity, rows = lines[0].side.bounds.capacity, 0.0
+        for sloped in itertools.product((False, True), repeat=len(lines)):
+            sides = [line.side for line in itertools.compress(lines, sloped)]
+            total = self.count * math.prod(side.unit * side.most for side in sides)
+            factors = (n.slope if s else n.excess for n, s in zip(lines, sloped, strict=True))
+            rows += math.prod(factors) * (min(total, capacity) if sides else total)
+        return min(round(rows), self.count * math.prod(line.most for line in lines))
+
+    def spelling_of(self, sizes: Shape) -> Shape:
+        """Formulas can be equal and yet hash apart. The first to come stands for them all."""
+        return (
+            sizes if sizes in self.bounds else next((s for s in self.bounds if s == sizes), sizes)
+        )
+
+    def bounds_of(self, sizes: Shape) -> Bounds:
+        if not sizes:
+            return Bounds(self.count)
+        sizes = self.spelling_of(sizes)
+        if sizes not in self.bounds:
+            lines = list(map(self._line, sizes))
+            sides = {line.side for line in lines}
+            if len(sides) < len(lines) or len({side.argument for side in sides}) > 1:
+                raise Declined(
+                    f"sizes of {sizes} pair pixels with pixels, which no capacity bounds"
+                )
+            if (rows := self._rows(lines)) > checks.MAX_EXTENT:
+                raise Declined(f"it needs {rows} rows, past {checks.MAX_EXTENT}; split the batch")
+            self.bounds[sizes] = Bounds(max(rows, 1), tuple(max(line.most, 1) for line in lines))
+        return self.bounds[sizes]
+
+
+def named_axes(axis_name: Hashable | None, count: int) -> list[tuple[Hashable, int]]:
+    return [] if axis_name is None else [(axis_name, count)]
