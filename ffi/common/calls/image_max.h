@@ -3,7 +3,7 @@
 //   image_max  (x, sizes) -> one row for each image, -inf if it is empty
 #pragma once
 
-#include "ffi/common/mapping.h"
+#include "ffi/common/image_map.h"
 #include "ffi/common/ragged.h"
 
 namespace jaxops {

@@ -5,7 +5,7 @@
 //   topk_avg_pool_grad  (dy, ranked, sizes) -> dx
 #pragma once
 
-#include "ffi/common/mapping.h"
+#include "ffi/common/image_map.h"
 #include "ffi/common/ragged.h"
 
 namespace jaxops {

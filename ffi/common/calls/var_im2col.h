@@ -4,7 +4,7 @@
 //   var_im2col_grad  (dy, sizes) -> dx
 #pragma once
 
-#include "ffi/common/mapping.h"
+#include "ffi/common/image_map.h"
 #include "ffi/common/ragged.h"
 
 namespace jaxops {

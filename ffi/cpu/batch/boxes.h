@@ -6,8 +6,8 @@
 #include <limits>
 #include <utility>
 
-#include "ffi/common/mapping.h"
-#include "ffi/cpu/batch/slabs.h"
+#include "ffi/common/image_map.h"
+#include "ffi/cpu/batch/row_partition.h"
 #include "ffi/cpu/runtime/scratch.h"
 #include "ffi/cpu/vector/exact.h"
 #include "ffi/cpu/vector/storage.h"

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "ffi/common/arithmetic.h"
-#include "ffi/cpu/gemm/lookahead.h"
+#include "ffi/cpu/gemm/prefetcher.h"
 #include "ffi/cpu/machine.h"
 
 namespace jaxops::cpu {

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "ffi/cpu/onednn/primitive.h"
-#include "ffi/cpu/ops/conv/pass.h"
+#include "ffi/cpu/ops/conv/subconv.h"
 #include "ffi/cpu/runtime/partial_sums.h"
 
 namespace jaxops::cpu::onednn {

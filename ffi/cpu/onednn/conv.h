@@ -1,7 +1,7 @@
 // Dense convolution on oneDNN, in float32 and in bfloat16.
 #pragma once
 
-#include "ffi/cpu/ops/conv/problem.h"
+#include "ffi/cpu/ops/conv/algorithm.h"
 
 namespace jaxops::cpu::onednn {
 

@@ -1,7 +1,7 @@
 // The products of two ragged batches of sequences, and their gradients.
 #include "ffi/common/calls/match_matrix.h"
 
-#include "ffi/cpu/batch/slabs.h"
+#include "ffi/cpu/batch/row_partition.h"
 #include "ffi/cpu/gemm/gemm.h"
 #include "ffi/cpu/runtime/op.h"
 #include "ffi/cpu/runtime/scratch.h"

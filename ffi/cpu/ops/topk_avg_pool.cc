@@ -1,7 +1,7 @@
 // The mean of each image row's k largest values, for several k, and its transpose.
 #include "ffi/common/calls/topk_avg_pool.h"
 
-#include "ffi/cpu/batch/slabs.h"
+#include "ffi/cpu/batch/row_partition.h"
 #include "ffi/cpu/runtime/op.h"
 #include "ffi/cpu/runtime/scratch.h"
 #include "ffi/cpu/vector/math.h"

@@ -2,7 +2,7 @@
 // image. There are no atomics, so results repeat exactly.
 #pragma once
 
-#include "ffi/common/mapping.h"
+#include "ffi/common/image_map.h"
 #include "ffi/cuda/batch/chunks.cuh"
 
 namespace jaxops::cuda {

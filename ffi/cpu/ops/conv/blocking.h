@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "ffi/cpu/gemm/gemm.h"
-#include "ffi/cpu/ops/conv/problem.h"
+#include "ffi/cpu/ops/conv/algorithm.h"
 
 namespace jaxops::cpu {
 

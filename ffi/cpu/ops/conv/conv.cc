@@ -4,8 +4,8 @@
 
 #include "ffi/common/calls/conv.h"
 #include "ffi/cpu/ops/conv/other_types.h"
-#include "ffi/cpu/ops/conv/pass.h"
 #include "ffi/cpu/ops/conv/planner.h"
+#include "ffi/cpu/ops/conv/subconv.h"
 #include "ffi/cpu/runtime/clear.h"
 
 namespace jaxops::cpu {

@@ -1,6 +1,6 @@
 #include "ffi/cpu/ops/conv/epilogue.h"
 
-#include "ffi/cpu/vector/brisk.h"
+#include "ffi/cpu/vector/fast_activations.h"
 
 namespace jaxops::cpu {
 

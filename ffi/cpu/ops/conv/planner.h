@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "ffi/cpu/ops/conv/problem.h"
+#include "ffi/cpu/ops/conv/algorithm.h"
 
 namespace jaxops::cpu {
 

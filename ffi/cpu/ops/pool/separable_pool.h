@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ffi/common/calls/pool.h"
-#include "ffi/cpu/batch/slabs.h"
+#include "ffi/cpu/batch/row_partition.h"
 
 namespace jaxops::cpu {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ffi/cpu/ops/conv/blocking.h"
-#include "ffi/cpu/ops/conv/pass.h"
+#include "ffi/cpu/ops/conv/subconv.h"
 #include "ffi/cpu/runtime/scratch.h"
 
 namespace jaxops::cpu {

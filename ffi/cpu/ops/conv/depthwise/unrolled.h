@@ -1,7 +1,7 @@
 // The forward pass of the commonest depthwise windows, with all of a tile's steps unrolled.
 #pragma once
 
-#include "ffi/cpu/ops/conv/problem.h"
+#include "ffi/cpu/ops/conv/algorithm.h"
 
 namespace jaxops::cpu {
 

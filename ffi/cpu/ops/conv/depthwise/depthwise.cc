@@ -2,8 +2,8 @@
 //
 // A table of pointers stands in for the source, with a pixel of zeros for the padding. It is
 // built once for those pixels and serves all their channels, so memory is read in order.
-#include "ffi/cpu/ops/conv/depthwise_squares.h"
-#include "ffi/cpu/ops/conv/pass.h"
+#include "ffi/cpu/ops/conv/depthwise/unrolled.h"
+#include "ffi/cpu/ops/conv/subconv.h"
 #include "ffi/cpu/runtime/partial_sums.h"
 #include "ffi/cpu/vector/strided.h"
 

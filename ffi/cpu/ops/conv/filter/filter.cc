@@ -1,6 +1,6 @@
 // A filter on single planes at stride 1: one-channel images, or depthwise ones that are channels
 // first. There is too little arithmetic to repay any copy, so it reads and writes them in place.
-#include "ffi/cpu/ops/conv/pass.h"
+#include "ffi/cpu/ops/conv/subconv.h"
 #include "ffi/cpu/vector/strided.h"
 
 namespace jaxops::cpu {

@@ -2,7 +2,7 @@
 // come first in memory. See sheets.h for how a block of the image is laid out.
 #include <cmath>
 
-#include "ffi/cpu/ops/conv/sheets.h"
+#include "ffi/cpu/ops/conv/planar/planes.h"
 #include "ffi/cpu/runtime/partial_sums.h"
 
 namespace jaxops::cpu {

@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "ffi/cpu/ops/conv/blocking.h"
-#include "ffi/cpu/ops/conv/pass.h"
+#include "ffi/cpu/ops/conv/subconv.h"
 #include "ffi/cpu/runtime/scratch.h"
 
 namespace jaxops::cpu {

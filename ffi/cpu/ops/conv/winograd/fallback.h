@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "ffi/cpu/ops/conv/problem.h"
+#include "ffi/cpu/ops/conv/algorithm.h"
 
 namespace jaxops::cpu {
 

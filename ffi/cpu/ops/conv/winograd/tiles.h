@@ -5,9 +5,9 @@
 
 #include <atomic>
 
-#include "ffi/cpu/ops/conv/pass.h"
-#include "ffi/cpu/ops/conv/winograd_doubts.h"
-#include "ffi/cpu/ops/conv/winograd_transforms.h"
+#include "ffi/cpu/ops/conv/subconv.h"
+#include "ffi/cpu/ops/conv/winograd/fallback.h"
+#include "ffi/cpu/ops/conv/winograd/transforms.h"
 #include "ffi/cpu/runtime/scratch.h"
 
 namespace jaxops::cpu {

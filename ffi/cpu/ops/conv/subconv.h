@@ -7,8 +7,8 @@
 #include <functional>
 
 #include "ffi/cpu/batch/grid.h"
-#include "ffi/cpu/gemm/lookahead.h"
-#include "ffi/cpu/ops/conv/problem.h"
+#include "ffi/cpu/gemm/prefetcher.h"
+#include "ffi/cpu/ops/conv/algorithm.h"
 
 namespace jaxops::cpu {
 

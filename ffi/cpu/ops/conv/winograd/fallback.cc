@@ -1,4 +1,4 @@
-#include "ffi/cpu/ops/conv/winograd_doubts.h"
+#include "ffi/cpu/ops/conv/winograd/fallback.h"
 
 #include <atomic>
 

@@ -1,4 +1,4 @@
-#include "ffi/cpu/ops/conv/depthwise_squares.h"
+#include "ffi/cpu/ops/conv/depthwise/unrolled.h"
 
 #include "ffi/cpu/batch/grid.h"
 

@@ -1,4 +1,4 @@
-#include "ffi/cpu/ops/conv/pass.h"
+#include "ffi/cpu/ops/conv/subconv.h"
 
 #include <numeric>
 

@@ -1,8 +1,8 @@
 // Any convolution as a product of its patches and the packed kernel, a block at a time.
-#include "ffi/cpu/ops/conv/direct.h"
+#include "ffi/cpu/ops/conv/direct/direct.h"
 
-#include "ffi/cpu/ops/conv/kernel_blocks.h"
-#include "ffi/cpu/ops/conv/patches.h"
+#include "ffi/cpu/ops/conv/direct/indirection.h"
+#include "ffi/cpu/ops/conv/weight_packing.h"
 #include "ffi/cpu/runtime/partial_sums.h"
 
 namespace jaxops::cpu {

@@ -6,9 +6,9 @@
 #include <numeric>
 
 #include "ffi/cpu/ops/conv/blocking.h"
-#include "ffi/cpu/ops/conv/direct.h"
-#include "ffi/cpu/ops/conv/kernel_blocks.h"
-#include "ffi/cpu/ops/conv/winograd_tiles.h"
+#include "ffi/cpu/ops/conv/direct/direct.h"
+#include "ffi/cpu/ops/conv/weight_packing.h"
+#include "ffi/cpu/ops/conv/winograd/tiles.h"
 #include "ffi/cpu/runtime/partial_sums.h"
 
 namespace jaxops::cpu {

@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "ffi/cpu/gemm/gemm.h"
-#include "ffi/cpu/ops/conv/pass.h"
+#include "ffi/cpu/ops/conv/subconv.h"
 #include "ffi/cpu/runtime/scratch.h"
 
 namespace jaxops::cpu {

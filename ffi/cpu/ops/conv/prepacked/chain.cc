@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "ffi/common/calls/conv_chain.h"
-#include "ffi/cpu/ops/conv/packed_layout.h"
+#include "ffi/cpu/ops/conv/prepacked/packed_layout.h"
 #include "ffi/cpu/runtime/scratch.h"
 #include "ffi/cpu/vector/exact.h"
 

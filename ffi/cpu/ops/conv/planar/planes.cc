@@ -1,4 +1,4 @@
-#include "ffi/cpu/ops/conv/sheets.h"
+#include "ffi/cpu/ops/conv/planar/planes.h"
 
 #include <cmath>
 

@@ -2,7 +2,7 @@
 #include <memory>
 
 #include "ffi/cpu/ops/conv/conv.h"
-#include "ffi/cpu/ops/conv/packed_layout.h"
+#include "ffi/cpu/ops/conv/prepacked/packed_layout.h"
 
 namespace jaxops::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // The direct algorithm on chosen positions of a pass, for another that cannot vouch for them.
 #pragma once
 
-#include "ffi/cpu/ops/conv/pass.h"
+#include "ffi/cpu/ops/conv/subconv.h"
 
 namespace jaxops::cpu {
 

@@ -1,4 +1,4 @@
-#include "ffi/cpu/batch/slabs.h"
+#include "ffi/cpu/batch/row_partition.h"
 
 #include <algorithm>
 #include <cstring>
