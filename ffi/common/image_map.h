@@ -8,12 +8,12 @@ namespace jaxops {
 
 // The op reads x and writes y. Its transpose reads dy and writes dx, which have the same shapes.
 // What is read is the first operand.
-struct Mapping {
+struct ImageMapCall {
   bool transposed;
   const Tensor *x, *y;
   DataType type;
 
-  Mapping(const Call& call, size_t operands, bool transposed) : transposed(transposed) {
+  ImageMapCall(const Call& call, size_t operands, bool transposed) : transposed(transposed) {
     call.expect_counts(operands, 1);
     x = &(transposed ? call.results : call.operands).front().expect_floats("x", 2);
     y = &(transposed ? call.operands : call.results).front().expect_floats("y", 2);
@@ -30,7 +30,7 @@ struct DenseSizes {
   Spatial input{1, 1, 1}, output{1, 1, 1};
 
   DenseSizes() = default;
-  DenseSizes(const Mapping& call, int64_t rank) {
+  DenseSizes(const ImageMapCall& call, int64_t rank) {
     const Shape& x = call.x->expect_floats("x", rank + 1).shape;
     const Shape& y = call.y->expect_floats("y", rank + 1).shape;
     Shape expected = x;

@@ -8,15 +8,15 @@
 namespace jaxops {
 
 // A ragged operand or result, (*leading, capacity, channels).
-struct Packed {
+struct RaggedShape {
   const char* name;  // for errors
   int64_t members, capacity, channels;
 
   // `data` must have the leading axes and the type of `like`.
-  static Packed decode(const char* name, const Tensor& data, const Tensor& like) {
+  static RaggedShape decode(const char* name, const Tensor& data, const Tensor& like) {
     const Shape leading = leading_axes(like);
     const Shape& shape = data.expect_floats(name, 2).shape;
-    const Packed packed{name, leading.elements(), shape.dim(-2), shape.dim(-1)};
+    const RaggedShape packed{name, leading.elements(), shape.dim(-2), shape.dim(-1)};
     data.expect(name, like.type, leading.then({packed.capacity, packed.channels}));
     require(packed.capacity <= kMaxExtent, "a capacity exceeds ", kMaxExtent,
             " rows; split the batch");
@@ -48,7 +48,7 @@ struct RaggedSizes {
   static RaggedSizes decode(const Call& call, size_t first, const char* bound, const Tensor& data) {
     const Shape& given = call.operands.at(first).shape;
     RaggedSizes found{rank_of(call, bound), given.rank() ? given.dim(-1) : 0, {}, {1, 1, 1}};
-    const Shape shape = Packed::leading_axes(data).then({found.images});
+    const Shape shape = RaggedShape::leading_axes(data).then({found.images});
     const Shape& bounds = call.attributes.integers(bound, found.rank, -1);
     for (int i = 0, axis = first_axis(found.rank); axis < 3; ++i, ++axis) {
       const Tensor& operand = call.operands.at(first + i);
@@ -72,14 +72,14 @@ struct RaggedSizes {
 // A window that slides over images of those sizes.
 struct RaggedWindow : RaggedSizes {
   WindowAxis axes[3];
-  Packed input, output;
+  RaggedShape input, output;
 
   // The sizes are the operands from `first` on. The channels of x and y are not checked.
   static RaggedWindow decode(const Call& call, size_t first, const Tensor& x, const Tensor& y) {
     RaggedWindow window{RaggedSizes::decode(call, first, "max_size", x),
                         {},
-                        Packed::decode("x", x, x),
-                        Packed::decode("the output", y, x)};
+                        RaggedShape::decode("x", x, x),
+                        RaggedShape::decode("the output", y, x)};
     const Attributes& attributes = call.attributes;
     const int64_t rank = window.rank;
     for (int i = 0; i < rank; ++i) {

@@ -10,14 +10,14 @@ namespace jaxops {
 // no size is too large to find its neighbours exactly. The source is x, or y if `transposed`.
 class ResizeAxis {
  public:
-  struct Span {
+  struct SourceRange {
     int64_t begin, end;
   };
 
-  JAXOPS_HOST_DEVICE ResizeAxis(ResizeCall::Method method, ResizeCall::Alignment alignment,
+  JAXOPS_HOST_DEVICE ResizeAxis(ResizeMethod method, ResizeCall::Alignment alignment,
                                 bool transposed, int64_t source_size, int64_t target_size)
       : transposed_(transposed),
-        nearest_(method == ResizeCall::Method::kNearest),
+        nearest_(method == ResizeMethod::kNearest),
         n_(transposed ? target_size : source_size),
         m_(transposed ? source_size : target_size),
         step_(n_),
@@ -41,7 +41,9 @@ class ResizeAxis {
   // The positions of the source that a position of the target sums, and their weights. None has
   // weight 0, which would let NaN through. The target must not be empty, nor must the source
   // unless this is nearest's gradient.
-  JAXOPS_HOST_DEVICE Span span(int64_t at) const { return nearest_ ? nearest(at) : linear(at); }
+  JAXOPS_HOST_DEVICE SourceRange span(int64_t at) const {
+    return nearest_ ? nearest(at) : linear(at);
+  }
   template <typename W>
   JAXOPS_HOST_DEVICE W weight(int64_t source, int64_t target) const {
     if (nearest_) return 1;
@@ -51,7 +53,7 @@ class ResizeAxis {
   }
 
  private:
-  JAXOPS_HOST_DEVICE Span nearest(int64_t at) const {
+  JAXOPS_HOST_DEVICE SourceRange nearest(int64_t at) const {
     if (transposed_) return {first_picking(at), first_picking(at + 1)};
     const int64_t found = picked(at);
     return {found, found + 1};
@@ -67,7 +69,7 @@ class ResizeAxis {
     while (last_factor_ != 0 && i < m_ && picked(i) < position) ++i;
     return i;
   }
-  JAXOPS_HOST_DEVICE Span linear(int64_t at) const {
+  JAXOPS_HOST_DEVICE SourceRange linear(int64_t at) const {
     if (!transposed_) return {place(at) / unit_, ceil_div(place(at), unit_) + 1};
     return {at == 0 ? 0 : first_from((at - 1) * unit_ + 1),
             at == n_ - 1 ? m_ : first_from((at + 1) * unit_)};

@@ -38,17 +38,17 @@ double speed(const Machine& machine, Cost kind) {
   return multiplies ? machine.multiply_add_speed : 1;
 }
 
-const RegisterFact kCachesFact("caches", [] {
+const RegisterInfo kCachesInfo("caches", [] {
   const auto kib = [](int64_t bytes) { return std::to_string(bytes >> 10); };
-  const auto [first, second, third] = kDetected.caches;
-  return kib(first) + ", " + kib(second) + " and " + kib(third) + " KiB";
+  const auto [l1, l2, l3] = kDetected.caches;
+  return kib(l1) + ", " + kib(l2) + " and " + kib(l3) + " KiB";
 });
 
 }  // namespace
 
 Machine Machine::of(const Context& context) {
   Machine machine = kDetected;
-  if (context.caches.first) machine.caches = context.caches;
+  if (context.caches.l1) machine.caches = context.caches;
   return machine;
 }
 

@@ -98,10 +98,10 @@ struct Machine {
 
   // The bytes that a core can keep working on: its second-level cache, and a little of the third,
   // into which that spills cheaply.
-  int64_t near_bytes() const { return caches.second + std::min(caches.third / 64, caches.second); }
+  int64_t cache_budget_bytes() const { return caches.l2 + std::min(caches.l3 / 64, caches.l2); }
 
   // Whether one step of a tile outlasts a load from the second-level cache.
-  bool hides_second_cache() const { return kVectorBytes == 64 && multiply_add_speed == 1; }
+  bool hides_l2_latency() const { return kVectorBytes == 64 && multiply_add_speed == 1; }
 
   double cycles(const Work& work) const;
   // The counts by name, each scaled to the listed CPU's speed.

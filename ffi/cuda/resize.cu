@@ -7,7 +7,7 @@ namespace jaxops::cuda {
 namespace {
 
 struct Interpolation {
-  ResizeCall::Method method;
+  ResizeMethod method;
   ResizeCall::Alignment alignment;
   bool transposed;
 };

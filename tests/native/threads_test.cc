@@ -60,7 +60,7 @@ class Pool {
 void each_item_runs_once(const Workers& workers, int64_t items) {
   std::vector<int64_t> sums(items);
   workers.for_each(items, [&](int64_t i) {
-    const Scratch<int64_t> room(i + 1);
+    const ScratchBuffer<int64_t> room(i + 1);
     std::iota(room.data(), room.data() + i + 1, 0);
     sums[i] += std::accumulate(room.data(), room.data() + i + 1, int64_t(1));
   });
@@ -86,7 +86,7 @@ void errors_reach_the_caller() {
     bool caught = false;
     try {
       Workers(3, 3, &pool.schedule).for_each(50, [&](int64_t i) {
-        if (i % 7 == round % 7) Scratch<float>(int64_t(1) << 60).data();
+        if (i % 7 == round % 7) ScratchBuffer<float>(int64_t(1) << 60).data();
       });
     } catch (const std::bad_alloc&) {
       caught = true;

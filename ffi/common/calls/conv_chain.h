@@ -28,14 +28,14 @@ struct ChainStage {
 };
 
 struct ConvChainCall {
-  static constexpr int64_t kMostStages = 8;
+  static constexpr int64_t kMaxStages = 8;
 
   const Tensor *x, *y, *gate = nullptr, *sums = nullptr;
   std::deque<ChainStage> stages;
 
   explicit ConvChainCall(const Call& call) {
     const Attributes& attributes = call.attributes;
-    const int64_t count = attributes.integer("stages", 1, kMostStages);
+    const int64_t count = attributes.integer("stages", 1, kMaxStages);
     const bool gated = attributes.flag("gate"), adds = attributes.flag("residual");
     call.expect_counts(1 + gated + 2 * count + adds, 1 + attributes.flag("sums"));
     x = &call.operands[0];

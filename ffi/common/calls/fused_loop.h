@@ -33,13 +33,13 @@ struct FusedLoopCall {
   static constexpr int kInputs[] = {JAXOPS_STEPS(JAXOPS_STEP_INPUTS)};
 #undef JAXOPS_STEP_NAME
 #undef JAXOPS_STEP_INPUTS
-  static constexpr int kMostInputs = 4;
-  static constexpr int64_t kMostValues = 4096, kMostRaggedColumns = 4096;
+  static constexpr int kMaxInputs = 4;
+  static constexpr int64_t kMaxValues = 4096, kMaxRaggedColumns = 4096;
 
   // Values are numbered: the operands, the constants, then each step's result.
-  struct Step {
+  struct LoopStep {
     Operation operation;
-    std::array<int, kMostInputs> inputs;  // the first is repeated to make up the number
+    std::array<int, kMaxInputs> inputs;  // the first is repeated to make up the number
   };
 
   struct Array {
@@ -56,7 +56,7 @@ struct FusedLoopCall {
   const Tensor* areas = nullptr;  // of a ragged loop
   std::vector<Array> operands, results;
   std::vector<float> constants;
-  std::vector<Step> steps;
+  std::vector<LoopStep> steps;
 
   explicit FusedLoopCall(const Call& call) {
     const Shape& size = call.attributes.integers("size", 2, 1);
@@ -77,7 +77,8 @@ struct FusedLoopCall {
     decode_steps(call.attributes.integers("steps", -1, 0));
     const Shape& outputs = call.attributes.integers("outputs", int64_t(call.results.size()), 0);
     for (const Tensor& result : call.results) {
-      results.push_back(describe("a result", result, known(outputs[results.size()]), false));
+      results.push_back(
+          describe("a result", result, checked_value(outputs[results.size()]), false));
     }
     require(steps.empty() || *std::max_element(outputs.begin(), outputs.end()) == values() - 1,
             "the program's last step is not an output, so it was made for other operands");
@@ -97,7 +98,7 @@ struct FusedLoopCall {
   }
 
  private:
-  int known(int64_t value) const {
+  int checked_value(int64_t value) const {
     require(value < values(), "the program uses value ", value, " before it has one");
     return int(value);
   }
@@ -107,8 +108,8 @@ struct FusedLoopCall {
             "a ragged loop's last operand must be its areas, of shape (1, images)");
     const int64_t images = call.operands.back().shape[1];
     areas = &call.operands.back().expect("areas", DataType::kInt32, {1, images});
-    require(rows > 1 && columns <= kMostRaggedColumns, "a ragged loop needs more than one row, ",
-            "and at most ", kMostRaggedColumns, " columns");
+    require(rows > 1 && columns <= kMaxRaggedColumns, "a ragged loop needs more than one row, ",
+            "and at most ", kMaxRaggedColumns, " columns");
     slices = {1, images + 1};
   }
 
@@ -116,13 +117,14 @@ struct FusedLoopCall {
   void decode_steps(const Shape& code) {
     for (int64_t at = 0; at < code.rank();) {
       require(code[at] < int64_t(std::size(kInputs)), "operation ", code[at], " is unknown");
-      Step step{Operation(code[at++]), {}};
+      LoopStep step{Operation(code[at++]), {}};
       const int count = kInputs[step.operation];
       require(at + count <= code.rank(), "the program's last step lacks an input");
-      for (int i = 0; i < kMostInputs; ++i) step.inputs[i] = known(code[at + (i < count ? i : 0)]);
+      for (int i = 0; i < kMaxInputs; ++i)
+        step.inputs[i] = checked_value(code[at + (i < count ? i : 0)]);
       at += count;
       steps.push_back(step);
-      require(values() <= kMostValues, "the program has more than ", kMostValues, " values");
+      require(values() <= kMaxValues, "the program has more than ", kMaxValues, " values");
     }
   }
 

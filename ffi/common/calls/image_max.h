@@ -8,14 +8,14 @@
 
 namespace jaxops {
 
-struct ImageMaxCall : Mapping {
-  Packed input, output;
+struct ImageMaxCall : ImageMapCall {
+  RaggedShape input, output;
   RaggedSizes sizes;
 
   explicit ImageMaxCall(const Call& call)
-      : Mapping(call, 1 + RaggedSizes::rank_of(call), /*transposed=*/false),
-        input(Packed::decode("x", *x, *x)),
-        output(Packed::decode("the output", *y, *x)),
+      : ImageMapCall(call, 1 + RaggedSizes::rank_of(call), /*transposed=*/false),
+        input(RaggedShape::decode("x", *x, *x)),
+        output(RaggedShape::decode("the output", *y, *x)),
         sizes(RaggedSizes::decode(call, 1, "max_size", *x)) {
     require(input.channels == output.channels, "x and the output must have the same channels");
   }

@@ -11,23 +11,23 @@
 namespace jaxops {
 
 struct MatchMatrixCall {
-  enum class Face { kOut, kLeft, kRight };  // the one that is written
+  enum class Computed { kOut, kLeft, kRight };  // the one that is written
 
   const Tensor *left, *right, *out, *result;
-  Packed left_rows, right_rows, out_rows;
+  RaggedShape left_rows, right_rows, out_rows;
   RaggedSizes left_sizes, right_sizes;
 
-  MatchMatrixCall(const Call& call, Face face) {
+  MatchMatrixCall(const Call& call, Computed computed) {
     const int64_t left_rank = RaggedSizes::rank_of(call, "x_max_size");
     call.expect_counts(2 + left_rank + RaggedSizes::rank_of(call, "y_max_size"), 1);
     const Tensor *first = &call.operands[0], *second = &call.operands[1];
     result = &call.results[0];
-    left = face == Face::kLeft ? result : first;
-    right = face == Face::kRight ? result : second;
-    out = face == Face::kOut ? result : face == Face::kLeft ? first : second;
-    left_rows = Packed::decode("x", *left, *first);
-    right_rows = Packed::decode("y", *right, *first);
-    out_rows = Packed::decode("the output", *out, *first);
+    left = computed == Computed::kLeft ? result : first;
+    right = computed == Computed::kRight ? result : second;
+    out = computed == Computed::kOut ? result : computed == Computed::kLeft ? first : second;
+    left_rows = RaggedShape::decode("x", *left, *first);
+    right_rows = RaggedShape::decode("y", *right, *first);
+    out_rows = RaggedShape::decode("the output", *out, *first);
     left_sizes = RaggedSizes::decode(call, 2, "x_max_size", *first);
     right_sizes = RaggedSizes::decode(call, 2 + left_rank, "y_max_size", *first);
     require(left_sizes.images == right_sizes.images &&

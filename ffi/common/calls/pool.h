@@ -15,7 +15,7 @@ namespace jaxops {
 
 enum class PoolKind { kMax, kMaxTangent, kMaxGrad, kAverage, kAverageGrad };
 
-struct PoolCall : Mapping {
+struct PoolCall : ImageMapCall {
   PoolKind kind;
   const Tensor* compared = nullptr;  // the x whose maxima a derivative follows
   bool counts_padding = false;       // in an average
@@ -27,8 +27,8 @@ struct PoolCall : Mapping {
   std::optional<RaggedWindow> ragged;
 
   PoolCall(const Call& call, PoolKind kind)
-      : Mapping(call, 1 + compares(kind) + count_sizes(call),
-                kind == PoolKind::kMaxGrad || kind == PoolKind::kAverageGrad),
+      : ImageMapCall(call, 1 + compares(kind) + count_sizes(call),
+                     kind == PoolKind::kMaxGrad || kind == PoolKind::kAverageGrad),
         kind(kind),
         channels(x->shape.dim(-1)) {
     if (compares(kind)) compared = &call.operands[1].expect("x", type, x->shape);

@@ -9,7 +9,7 @@
 namespace jaxops {
 
 struct RealRowsCall {
-  Packed packed;
+  RaggedShape packed;
   const int32_t* real_rows;  // not checked here
 
   explicit RealRowsCall(const Call& call) : call_(call) {
@@ -17,13 +17,13 @@ struct RealRowsCall {
             " operands; it needs the data and the rows");
     call.expect_counts(call.operands.size(), 1);
     const Tensor& first = call.operands.front();
-    packed = Packed::decode("x", first, first);
+    packed = RaggedShape::decode("x", first, first);
     for (size_t i = 1; i + 1 < call.operands.size(); ++i) {
       call.operands[i].expect("an operand", first.type, first.shape);
     }
     call.results[0].expect("the result", first.type, first.shape);
     real_rows = call.operands.back()
-                    .expect("rows", DataType::kInt32, Packed::leading_axes(first))
+                    .expect("rows", DataType::kInt32, RaggedShape::leading_axes(first))
                     .as<int32_t>();
   }
 

@@ -11,26 +11,27 @@
 
 namespace jaxops {
 
-struct ResizeCall : Mapping {
-  enum class Method { kNearest, kLinear };
+enum class ResizeMethod { kNearest, kLinear };
+
+struct ResizeCall : ImageMapCall {
   // What x and y have in common along an axis: their outer edges, the centres of their first and
   // last pixels, or only the centre of the first. The last two are kEdges in the float32
   // arithmetic of jax.image.resize, which picks other nearest pixels at some ties.
   enum class Alignment { kEdges, kCorners, kOrigin, kEdgesByRatio, kEdgesByReciprocal };
   struct Ragged {
-    Packed input, output;
+    RaggedShape input, output;
     RaggedSizes input_sizes, output_sizes;
   };
 
-  Method method = Method::kNearest;
+  ResizeMethod method = ResizeMethod::kNearest;
   Alignment alignment;
   int64_t rank;
   DenseSizes dense;
   std::optional<Ragged> ragged;
 
   ResizeCall(const Call& call, bool transposed)
-      : Mapping(call, 1 + (is_ragged(call.attributes) ? 2 * RaggedSizes::rank_of(call) : 0),
-                transposed) {
+      : ImageMapCall(call, 1 + (is_ragged(call.attributes) ? 2 * RaggedSizes::rank_of(call) : 0),
+                     transposed) {
     decode_method(call.attributes);
     if (is_ragged(call.attributes)) {
       decode_ragged(call);
@@ -42,22 +43,24 @@ struct ResizeCall : Mapping {
 
  private:
   // The first calls were all ragged and nearest, and said only this.
-  static bool is_first_form(const Attributes& attributes) { return attributes.has("half_pixel"); }
+  static bool has_legacy_attributes(const Attributes& attributes) {
+    return attributes.has("half_pixel");
+  }
   static bool is_ragged(const Attributes& attributes) {
-    return is_first_form(attributes) || attributes.flag("ragged");
+    return has_legacy_attributes(attributes) || attributes.flag("ragged");
   }
 
   void decode_method(const Attributes& attributes) {
-    if (is_first_form(attributes)) {
+    if (has_legacy_attributes(attributes)) {
       alignment = attributes.flag("half_pixel") ? Alignment::kEdges : Alignment::kOrigin;
       return;
     }
-    method = attributes.choice<Method>("method", {"nearest", "linear"});
+    method = attributes.choice<ResizeMethod>("method", {"nearest", "linear"});
     alignment = attributes.choice<Alignment>(
         "alignment", {"edges", "corners", "origin", "edges_by_ratio", "edges_by_reciprocal"});
-    require(method == Method::kLinear || alignment != Alignment::kCorners,
+    require(method == ResizeMethod::kLinear || alignment != Alignment::kCorners,
             "alignment='corners' needs method='linear'");
-    require(method == Method::kNearest || alignment < Alignment::kEdgesByRatio,
+    require(method == ResizeMethod::kNearest || alignment < Alignment::kEdgesByRatio,
             "an alignment in float32 needs method='nearest'");
   }
 
@@ -65,7 +68,7 @@ struct ResizeCall : Mapping {
     rank = RaggedSizes::rank_of(call);
     require(RaggedSizes::rank_of(call, "output_max_size") == rank,
             "max_size and output_max_size must have as many entries");
-    ragged = {Packed::decode("x", *x, *x), Packed::decode("the output", *y, *x),
+    ragged = {RaggedShape::decode("x", *x, *x), RaggedShape::decode("the output", *y, *x),
               RaggedSizes::decode(call, 1, "max_size", *x),
               RaggedSizes::decode(call, 1 + rank, "output_max_size", *x)};
     require(ragged->input_sizes.images == ragged->output_sizes.images &&

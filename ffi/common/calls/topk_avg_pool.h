@@ -10,17 +10,17 @@
 
 namespace jaxops {
 
-struct TopKCall : Mapping {
+struct TopKCall : ImageMapCall {
   const Tensor* ranked;
-  Packed input, output;
+  RaggedShape input, output;
   RaggedSizes sizes;
   Shape ks;
 
   TopKCall(const Call& call, bool transposed)
-      : Mapping(call, 2 + RaggedSizes::rank_of(call), transposed),
+      : ImageMapCall(call, 2 + RaggedSizes::rank_of(call), transposed),
         ranked(&call.operands[1].expect("the ranked values", type, x->shape)),
-        input(Packed::decode("x", *x, *x)),
-        output(Packed::decode("the output", *y, *x)),
+        input(RaggedShape::decode("x", *x, *x)),
+        output(RaggedShape::decode("the output", *y, *x)),
         sizes(RaggedSizes::decode(call, 2, "max_size", *x)),
         ks(call.attributes.integers("ks", -1, 1)) {
     require(sizes.rank == 2, "the images have ", sizes.rank, " axes, not 2");

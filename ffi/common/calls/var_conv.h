@@ -13,7 +13,7 @@ struct VarConvCall : ConvOperands {
       : ConvOperands(call, direction, RaggedSizes::rank_of(call), -1),
         window(RaggedWindow::decode(call, 2, *x, *y)) {
     const Spatial taps = window.each(&WindowAxis::taps);
-    expect_kernel(Packed::leading_axes(*x), Shape(taps.end() - window.rank, taps.end()));
+    expect_kernel(RaggedShape::leading_axes(*x), Shape(taps.end() - window.rank, taps.end()));
   }
 };
 

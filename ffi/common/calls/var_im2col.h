@@ -9,12 +9,12 @@
 
 namespace jaxops {
 
-struct Im2colCall : Mapping {
+struct Im2colCall : ImageMapCall {
   RaggedWindow window;
   int64_t members, channels;
 
   Im2colCall(const Call& call, bool transposed)
-      : Mapping(call, 1 + RaggedSizes::rank_of(call), transposed),
+      : ImageMapCall(call, 1 + RaggedSizes::rank_of(call), transposed),
         window(RaggedWindow::decode(call, 1, *x, *y)),
         members(window.input.members),
         channels(window.input.channels) {

@@ -58,7 +58,7 @@ class Boxes {
   Spatial size_;
   int axis_;
   Span span_;
-  Scratch<Range> columns_;
+  ScratchBuffer<Range> columns_;
 };
 
 // Runs `body(pixel, i, j, k)` over a box of an image, in memory order.
@@ -97,27 +97,27 @@ struct BoxOperands {
   S* target;
   int64_t channels;
 
-  BoxOperands(const Mapping& call, const Slab& slab) : channels(call.x->shape.dim(-1)) {
-    source = call.source().as<S>() + slab.source.start * channels;
-    target = call.target().as<S>() + slab.target.start * channels;
+  BoxOperands(const ImageMapCall& call, const ImageSlice& slice) : channels(call.x->shape.dim(-1)) {
+    source = call.source().as<S>() + slice.source.start * channels;
+    target = call.target().as<S>() + slice.target.start * channels;
   }
 };
 
 // The largest value in each box: NaN if it holds one, and -inf if it is empty. It is negative only
 // if all are, which puts -0 below 0.
 template <typename S, typename Span>
-void max_of_boxes(const Mapping& call, const Slab slab, Span span) {
+void max_of_boxes(const ImageMapCall& call, const ImageSlice slice, Span span) {
   using T = Wide<S>;
   using V = Vec<T>;
-  const BoxOperands<S> data(call, slab);
-  const Boxes boxes(slab.target.size, slab.axis, span);
-  boxes.for_rows(slab.rows, [&](int64_t pixel, const Box& box) JAXOPS_LAMBDA {
-    for_blocks<S>(slab.channels, [&](int64_t channel, auto vectors, auto lanes) JAXOPS_LAMBDA {
+  const BoxOperands<S> data(call, slice);
+  const Boxes boxes(slice.target.size, slice.axis, span);
+  boxes.for_rows(slice.rows, [&](int64_t pixel, const Box& box) JAXOPS_LAMBDA {
+    for_blocks<S>(slice.channels, [&](int64_t channel, auto vectors, auto lanes) JAXOPS_LAMBDA {
       V best[vectors];
       Mask<V> nan[vectors] = {}, signs[vectors];
       for (Mask<V>& all : signs) all = ~Mask<V>{};
       for (V& value : best) value = splat(-std::numeric_limits<T>::infinity());
-      for_taps(slab.source.size, box, [&](int64_t tap, auto...) JAXOPS_LAMBDA {
+      for_taps(slice.source.size, box, [&](int64_t tap, auto...) JAXOPS_LAMBDA {
         unroll<vectors>([&](auto v) JAXOPS_LAMBDA {
           const V x = read(data.source + tap * data.channels + channel + v * kLanes<T>, lanes);
           best[v] = max(x, best[v]);
@@ -134,39 +134,40 @@ void max_of_boxes(const Mapping& call, const Slab slab, Span span) {
 }
 
 // Summing in runs keeps the rounding error of a whole image's sum small.
-inline constexpr int64_t kTapsInRun = 256;
+inline constexpr int64_t kTapsPerPartialSum = 256;
 
 // `scale(box)` times the sum over each box of `weight(i, j, k)` times the source there.
 template <typename S, typename Span, typename Weight, typename Scale>
-void sum_of_boxes(const Mapping& call, const Slab slab, Span span, Weight weight, Scale scale) {
+void sum_of_boxes(const ImageMapCall& call, const ImageSlice slice, Span span, Weight weight,
+                  Scale scale) {
   using T = Wide<S>;
   using V = Vec<T>;
-  const BoxOperands<S> data(call, slab);
-  const Boxes boxes(slab.target.size, slab.axis, span);
-  boxes.for_rows(slab.rows, [&](int64_t pixel, const Box& box) JAXOPS_LAMBDA {
+  const BoxOperands<S> data(call, slice);
+  const Boxes boxes(slice.target.size, slice.axis, span);
+  boxes.for_rows(slice.rows, [&](int64_t pixel, const Box& box) JAXOPS_LAMBDA {
     const T factor = T(scale(box));
-    for_blocks<S>(slab.channels, [&](int64_t channel, auto vectors, auto lanes) JAXOPS_LAMBDA {
-      V run[vectors] = {}, total[vectors] = {};
+    for_blocks<S>(slice.channels, [&](int64_t channel, auto vectors, auto lanes) JAXOPS_LAMBDA {
+      V partial[vectors] = {}, total[vectors] = {};
       int64_t taps = 0;
-      for_taps(slab.source.size, box, [&](int64_t tap, auto... position) JAXOPS_LAMBDA {
+      for_taps(slice.source.size, box, [&](int64_t tap, auto... position) JAXOPS_LAMBDA {
         const T share = T(weight(position...));
         unroll<vectors>([&](auto v) JAXOPS_LAMBDA {
-          run[v] +=
+          partial[v] +=
               read(data.source + tap * data.channels + channel + v * kLanes<T>, lanes) * share;
         });
-        if (__builtin_expect(++taps % kTapsInRun == 0, false)) {
-          unroll<vectors>([&](auto v) JAXOPS_LAMBDA { carry(run[v], total[v]); });
+        if (__builtin_expect(++taps % kTapsPerPartialSum == 0, false)) {
+          unroll<vectors>([&](auto v) JAXOPS_LAMBDA { kahan_add(partial[v], total[v]); });
         }
       });
       unroll<vectors>([&](auto v) JAXOPS_LAMBDA {
         write(data.target + pixel * data.channels + channel + v * kLanes<T>,
-              (total[v] + run[v]) * factor, lanes);
+              (total[v] + partial[v]) * factor, lanes);
       });
     });
   });
 }
 
 // A `weight` or `scale` that changes nothing.
-inline constexpr auto kUnit = [](const auto&...) { return 1; };
+inline constexpr auto kOne = [](const auto&...) { return 1; };
 
 }  // namespace jaxops::cpu

@@ -10,11 +10,11 @@
 
 namespace jaxops::cpu {
 
-class Grid {
+class PositionGrid {
  public:
   // `count(image)` gives an image's positions along each axis.
   template <typename Count>
-  Grid(const Images& images, Count&& count) {
+  PositionGrid(const ImageList& images, Count&& count) {
     if (images.uniform()) {
       counts_.push_back(count(images[0]));
       size_ = volume(counts_[0]) * images.size();

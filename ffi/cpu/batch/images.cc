@@ -11,7 +11,7 @@ bool is_aligned(const Image& image) {
 }
 
 // Adds an image to the `used` pixels of a member, and gives where in the member it starts.
-int64_t take_rows(const Packed& packed, int64_t image, const Spatial& size, int64_t& used) {
+int64_t take_rows(const RaggedShape& packed, int64_t image, const Spatial& size, int64_t& used) {
   const int64_t pixels = checked_product(size[0], size[1], size[2]);
   require(pixels <= packed.capacity - used, "images 0 to ", image, " of ", packed.name, " hold ",
           uint64_t(used) + uint64_t(pixels), " pixels, more than capacity=", packed.capacity,
@@ -47,7 +47,7 @@ Spatial checked_size(const RaggedSizes& sizes, int64_t image) {
   return size;
 }
 
-bool Images::one_wide() const {
+bool ImageList::one_wide() const {
   const auto is_column = [](const Image& image) {
     return image.input[2] == 1 && image.output[2] == 1 && image.low_padding[2] == 0;
   };
@@ -56,7 +56,7 @@ bool Images::one_wide() const {
                      [&](const Image& image) { return is_column(image) || is_empty(image); });
 }
 
-void Images::drop_width() {
+void ImageList::drop_width() {
   for (Image& image : listed_) {
     const int64_t depth = !is_empty(image);
     image.input = without_width(image.input, depth);
@@ -65,8 +65,8 @@ void Images::drop_width() {
   }
 }
 
-Images::Images(int64_t count, const Spatial& input, const Spatial& output,
-               const Spatial& low_padding)
+ImageList::ImageList(int64_t count, const Spatial& input, const Spatial& output,
+                     const Spatial& low_padding)
     : count_(count),
       input_pixels_(checked_product(input[0], input[1], input[2], count)),
       output_pixels_(checked_product(output[0], output[1], output[2], count)),
@@ -74,8 +74,8 @@ Images::Images(int64_t count, const Spatial& input, const Spatial& output,
   aligned_ = is_aligned(first_);
 }
 
-Images::Images(const Packed& input, const Packed& output, int64_t images, Range members,
-               const std::function<Image(int64_t)>& describe)
+ImageList::ImageList(const RaggedShape& input, const RaggedShape& output, int64_t images,
+                     Range members, const std::function<Image(int64_t)>& describe)
     : count_(members.size() * images) {
   listed_.reserve(count_);
   for (int64_t member = 0; int64_t(listed_.size()) < count_; ++member) {
@@ -92,8 +92,8 @@ Images::Images(const Packed& input, const Packed& output, int64_t images, Range 
   }
 }
 
-Images::Images(const RaggedWindow& window, Range members)
-    : Images(window.input, window.output, window.images, members,
-             [&](int64_t index) { return under_window(window, index); }) {}
+ImageList::ImageList(const RaggedWindow& window, Range members)
+    : ImageList(window.input, window.output, window.images, members,
+                [&](int64_t index) { return under_window(window, index); }) {}
 
 }  // namespace jaxops::cpu

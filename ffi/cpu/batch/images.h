@@ -24,17 +24,17 @@ constexpr Spatial without_width(const Spatial& values, int64_t trivial) {
   return {trivial, values[0], values[1]};
 }
 
-class Images {
+class ImageList {
  public:
   // `count` images of one size.
-  Images(int64_t count, const Spatial& input, const Spatial& output,
-         const Spatial& low_padding = {});
+  ImageList(int64_t count, const Spatial& input, const Spatial& output,
+            const Spatial& low_padding = {});
   // Some members of a ragged batch, with `images` in each. `describe(i)` gives all but the starts
   // of image i, counted across members. Throws if the images do not fit a capacity.
-  Images(const Packed& input, const Packed& output, int64_t images, Range members,
-         const std::function<Image(int64_t)>& describe);
+  ImageList(const RaggedShape& input, const RaggedShape& output, int64_t images, Range members,
+            const std::function<Image(int64_t)>& describe);
   // The same under a window.
-  Images(const RaggedWindow& window, Range members);
+  ImageList(const RaggedWindow& window, Range members);
 
   int64_t size() const { return count_; }
   bool uniform() const { return listed_.empty(); }

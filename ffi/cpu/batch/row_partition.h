@@ -9,7 +9,7 @@
 namespace jaxops::cpu {
 
 // Where an image lies in one tensor.
-struct Place {
+struct ImageView {
   Spatial size;
   int64_t start;  // its first pixel
 
@@ -19,22 +19,22 @@ struct Place {
 };
 
 // A worker's share of one image: some rows of the target, and some of their channels.
-struct Slab {
-  Place source, target;  // the op writes the target
+struct ImageSlice {
+  ImageView source, target;  // the op writes the target
   Spatial low_padding;
   int axis;  // a row is a position along it; the axes before it are trivial
   Range rows, channels;
   int64_t index;  // the image's
 };
 
-struct Slabs {
+struct RowPartition {
   int64_t rank;
   bool transposed = false;    // the targets are the images' inputs, not their outputs
   bool whole_pixels = false;  // every slab has all the channels
 
   // Runs `fill` on slabs that cover the targets in `result`, and zeroes its spare rows.
-  void write(const Images& images, const Tensor& result, const Workers& workers,
-             const std::function<void(const Slab&)>& fill) const;
+  void write(const ImageList& images, const Tensor& result, const Workers& workers,
+             const std::function<void(const ImageSlice&)>& fill) const;
 };
 
 }  // namespace jaxops::cpu

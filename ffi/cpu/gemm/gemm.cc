@@ -8,7 +8,7 @@ namespace {
 // Each calls `step(value)` for each of `depth` columns, where `value(i)` is row i's, or
 // `skip(count)` for columns of zeros.
 template <int kRows, typename T, typename Step, typename Skip>
-JAXOPS_INLINE void sweep(const LeftMatrix<T>& left, int64_t depth, Step&& step, Skip&&) {
+JAXOPS_INLINE void for_each_k(const LeftMatrix<T>& left, int64_t depth, Step&& step, Skip&&) {
   // Two bases and one index reach all six rows.
   const T *upper = left.data, *lower = upper + (kRows > 3 ? 3 : 0) * left.row_step;
 #pragma GCC unroll 4
@@ -21,7 +21,7 @@ JAXOPS_INLINE void sweep(const LeftMatrix<T>& left, int64_t depth, Step&& step, 
 }
 
 template <int kRows, typename T, typename Step, typename Skip>
-JAXOPS_INLINE void sweep(const LeftRows<T>& left, int64_t depth, Step&& step, Skip&& skip) {
+JAXOPS_INLINE void for_each_k(const LeftRows<T>& left, int64_t depth, Step&& step, Skip&& skip) {
   const int64_t end = left.offset + left.length;
   for (const T* const* starts = left.starts; depth > 0;
        depth -= left.length, starts += left.pitch) {
@@ -41,7 +41,7 @@ JAXOPS_INLINE void sweep(const LeftRows<T>& left, int64_t depth, Step&& step, Sk
 }
 
 template <int kRows, typename T, typename Step, typename Skip>
-JAXOPS_INLINE void sweep(const LeftColumns<T>& left, int64_t depth, Step&& step, Skip&&) {
+JAXOPS_INLINE void for_each_k(const LeftColumns<T>& left, int64_t depth, Step&& step, Skip&&) {
 #pragma GCC unroll 2
   for (int64_t k = 0; k < depth; ++k) {
     const T* column = left.starts[k] + left.offset;
@@ -51,12 +51,13 @@ JAXOPS_INLINE void sweep(const LeftColumns<T>& left, int64_t depth, Step&& step,
 }
 
 template <int kRows, int kVectors>
-constexpr bool kSpreads = kRows * kVectors > 12;
-constexpr int64_t kMostLines = 256;
+constexpr bool kInterleavesPrefetch = kRows * kVectors > 12;
+constexpr int64_t kMaxLines = 256;
 
 template <int kRows, int kVectors, typename T>
-JAXOPS_INLINE void end_tile(Vec<T> (&tile)[kRows][kVectors], const Ending<T>& ending, int64_t row) {
-  const int64_t pitch = ending.pitch, last = ending.columns - (kVectors - 1) * kLanes<T>;
+JAXOPS_INLINE void store_with_post_ops(Vec<T> (&tile)[kRows][kVectors], const PostOps<T>& post_ops,
+                                       int64_t row) {
+  const int64_t pitch = post_ops.pitch, last = post_ops.columns - (kVectors - 1) * kLanes<T>;
   const auto lanes = [=](int j) JAXOPS_LAMBDA { return j + 1 < kVectors ? kLanes<T> : last; };
   const auto each = [&](auto body) JAXOPS_LAMBDA {
     unroll<kRows>([&](auto i) JAXOPS_LAMBDA {
@@ -64,19 +65,19 @@ JAXOPS_INLINE void end_tile(Vec<T> (&tile)[kRows][kVectors], const Ending<T>& en
                            JAXOPS_LAMBDA { body(tile[i][j], i * pitch + j * kLanes<T>, j); });
     });
   };
-  if (const T* const bias = ending.bias) {
+  if (const T* const bias = post_ops.bias) {
     unroll<kVectors>([&](auto j) JAXOPS_LAMBDA {
       const Vec<T> offset = load(bias + j * kLanes<T>, lanes(j));
       unroll<kRows>([&](auto i) JAXOPS_LAMBDA { tile[i][j] += offset; });
     });
   }
-  if (ending.residual) {
-    const T* const residual = ending.residual + row * pitch;
+  if (post_ops.residual) {
+    const T* const residual = post_ops.residual + row * pitch;
     each([&](Vec<T>& sum, int64_t at, int j)
              JAXOPS_LAMBDA { sum += load(residual + at, lanes(j)); });
   }
-  T* const target = ending.target + row * pitch;
-  const Vec<T> low = splat(ending.low), high = splat(ending.high);
+  T* const target = post_ops.target + row * pitch;
+  const Vec<T> low = splat(post_ops.low), high = splat(post_ops.high);
   each([&](Vec<T>& sum, int64_t at, int j)
            JAXOPS_LAMBDA { store(target + at, min(high, max(low, sum)), lanes(j)); });
 }
@@ -84,17 +85,17 @@ JAXOPS_INLINE void end_tile(Vec<T> (&tile)[kRows][kVectors], const Ending<T>& en
 template <int kRows, int kVectors, typename T, typename Left>
 JAXOPS_INLINE void multiply_tile(int64_t depth, const Left& left, const T* right,
                                  int64_t right_step, T* sums, int64_t pitch, bool add,
-                                 Lookahead* ahead, int64_t lines, const Ending<T>* ending,
+                                 Prefetcher* prefetcher, int64_t lines, const PostOps<T>* post_ops,
                                  int64_t row) {
   // A large tile's steps have slots to spare, so it fetches a line in each rather than in a burst.
-  const char* wanted[kMostLines];
+  const char* wanted[kMaxLines];
   const char **next = wanted, **last = wanted;
-  if (ahead && !kSpreads<kRows, kVectors>) ahead->fetch(lines);
-  if (ahead && kSpreads<kRows, kVectors>)
-    ahead->take(lines, [&](const char* line) JAXOPS_LAMBDA { *last++ = line; });
+  if (prefetcher && !kInterleavesPrefetch<kRows, kVectors>) prefetcher->fetch(lines);
+  if (prefetcher && kInterleavesPrefetch<kRows, kVectors>)
+    prefetcher->take(lines, [&](const char* line) JAXOPS_LAMBDA { *last++ = line; });
   Vec<T> tile[kRows][kVectors];
-  const T* const written = ending ? ending->target + row * ending->pitch : sums;
-  const int64_t written_pitch = ending ? ending->pitch : pitch;
+  const T* const written = post_ops ? post_ops->target + row * post_ops->pitch : sums;
+  const int64_t written_pitch = post_ops ? post_ops->pitch : pitch;
   unroll<kRows>([&](auto i) JAXOPS_LAMBDA {
     unroll<kVectors>([&](auto j) JAXOPS_LAMBDA {
       if (j * kVectorBytes % kCacheLine == 0)
@@ -102,7 +103,7 @@ JAXOPS_INLINE void multiply_tile(int64_t depth, const Left& left, const T* right
       tile[i][j] = Vec<T>{};
     });
   });
-  sweep<kRows>(
+  for_each_k<kRows>(
       left, depth,
       [&](auto value) JAXOPS_LAMBDA {
         Vec<T> columns[kVectors];
@@ -114,7 +115,7 @@ JAXOPS_INLINE void multiply_tile(int64_t depth, const Left& left, const T* right
           });
         });
         right += right_step;
-        if (kSpreads<kRows, kVectors> && next < last) prefetch(*next++);
+        if (kInterleavesPrefetch<kRows, kVectors> && next < last) prefetch(*next++);
         asm("" : "+r"(right));
       },
       [&](int64_t count) JAXOPS_LAMBDA { right += count * right_step; });
@@ -127,7 +128,7 @@ JAXOPS_INLINE void multiply_tile(int64_t depth, const Left& left, const T* right
     });
   }
   if constexpr (!std::is_same_v<Left, LeftColumns<T>>) {
-    if (ending) return end_tile(tile, *ending, row);
+    if (post_ops) return store_with_post_ops(tile, *post_ops, row);
   }
   unroll<kRows>([&](auto i) JAXOPS_LAMBDA {
     unroll<kVectors>([&](auto j)
@@ -139,15 +140,16 @@ JAXOPS_INLINE void multiply_tile(int64_t depth, const Left& left, const T* right
 template <int kRows, int kVectors, typename T, typename Left>
 [[gnu::noinline]] void multiply_tiles(int64_t tiles, int64_t depth, const Left& first,
                                       const T* right, int64_t right_step, T* sums, int64_t pitch,
-                                      bool add, Lookahead* ahead, const Ending<T>* ending) {
+                                      bool add, Prefetcher* prefetcher,
+                                      const PostOps<T>* post_ops) {
   const int64_t products = kRows * kVectors * kLanes<T> * depth;
-  const int64_t lines = !ahead ? 0
-                        : kSpreads<kRows, kVectors>
-                            ? ahead->share(products, std::min(depth, kMostLines))
-                            : ahead->share(products);
+  const int64_t lines = !prefetcher ? 0
+                        : kInterleavesPrefetch<kRows, kVectors>
+                            ? prefetcher->share(products, std::min(depth, kMaxLines))
+                            : prefetcher->share(products);
   for (int64_t row = 0; row < tiles * kRows; row += kRows) {
     multiply_tile<kRows, kVectors>(depth, first.below(row), right, right_step, sums + row * pitch,
-                                   pitch, add, ahead, lines, ending, row);
+                                   pitch, add, prefetcher, lines, post_ops, row);
   }
 }
 
@@ -179,7 +181,7 @@ JAXOPS_INLINE void pack_square(T* to, int64_t to_pitch, const T* from, int64_t p
 
 template <typename T, typename Left>
 void multiply(const ProductShape& shape, const Left& left, const RightMatrix<T>& right, T* sums,
-              int64_t pitch, bool add, Lookahead* ahead, const Ending<T>* ending) {
+              int64_t pitch, bool add, Prefetcher* prefetcher, const PostOps<T>* post_ops) {
   // The last rows make two middling tiles rather than a full one and a thin, slow one.
   int64_t full = shape.rows / kTileRows, last = shape.rows % kTileRows, before_last = 0;
   if (full > 0 && last > 0 && last < 4) {
@@ -193,10 +195,10 @@ void multiply(const ProductShape& shape, const Left& left, const RightMatrix<T>&
     int64_t row = 0;
     const auto run = [&](int64_t tiles, int64_t rows) JAXOPS_LAMBDA {
       if (tiles == 0 || rows == 0) return;
-      const Ending<T> own = ending ? ending->from(row, n) : Ending<T>{};
+      const PostOps<T> own = post_ops ? post_ops->from(row, n) : PostOps<T>{};
       kTileKernels<T, Left>[(rows - 1) * kTileVectors + vectors - 1](
           tiles, shape.depth, left.below(row), panel, right.depth_step, sums + row* pitch + n,
-          pitch, add, ahead, ending ? & own : nullptr);
+          pitch, add, prefetcher, post_ops ? & own : nullptr);
       row += tiles * rows;
     };
     run(full, kTileRows);
@@ -232,7 +234,7 @@ void pack_panels(T* to, const RightMatrix<T>& layout, const T* from, int64_t pit
 
 #define JAXOPS_INSTANTIATE_PRODUCT(T, Left)                                                       \
   template void multiply(const ProductShape&, const Left<T>&, const RightMatrix<T>&, T*, int64_t, \
-                         bool, Lookahead*, const Ending<T>*);
+                         bool, Prefetcher*, const PostOps<T>*);
 #define JAXOPS_INSTANTIATE(T)                \
   JAXOPS_INSTANTIATE_PRODUCT(T, LeftMatrix)  \
   JAXOPS_INSTANTIATE_PRODUCT(T, LeftRows)    \

@@ -15,7 +15,7 @@ inline constexpr int64_t kPanel = kTileVectors * kLanes<T>;
 
 // A row length that is whole vectors, and whose multiples spread over the cache's sets.
 template <typename T>
-constexpr int64_t spread_pitch(int64_t size) {
+constexpr int64_t padded_pitch(int64_t size) {
   const int64_t pitch = round_up(size, kLanes<T>), line = kCacheLine / sizeof(T);
   return pitch % (2 * line) == 0 ? pitch + line : pitch;
 }
@@ -76,13 +76,13 @@ struct ProductShape {
 // Where a product's last sums go, straight from the registers:
 // target = clamp(sums + bias + residual, low, high). Either addend may be null.
 template <typename T>
-struct Ending {
+struct PostOps {
   T* target;
   const T *bias, *residual;
   int64_t pitch, columns;  // the pitch is the residual's too
   T low, high;
 
-  Ending from(int64_t row, int64_t column) const {
+  PostOps from(int64_t row, int64_t column) const {
     const int64_t at = row * pitch + column;
     return {target + at,
             bias ? bias + column : nullptr,
@@ -95,12 +95,12 @@ struct Ending {
 };
 
 // sums = left * right, or += if `add`. The columns are rounded up to whole vectors, in both
-// `right` and `sums`. Meanwhile it fetches some of `ahead`. With an `ending`, which LeftColumns
-// cannot have, `sums` is at most read.
+// `right` and `sums`. Meanwhile it fetches some of `prefetcher`. With an `post_ops`, which
+// LeftColumns cannot have, `sums` is at most read.
 template <typename T, typename Left>
 void multiply(const ProductShape& shape, const Left& left, const RightMatrix<T>& right, T* sums,
-              int64_t pitch, bool add, Lookahead* ahead = nullptr,
-              const Ending<T>* ending = nullptr);
+              int64_t pitch, bool add, Prefetcher* prefetcher = nullptr,
+              const PostOps<T>* post_ops = nullptr);
 
 // Packs `depth` rows of `columns` values into rows of panels like `layout`'s, starting at `to`,
 // with zeros up to a whole vector. Element (k, n) is from[k * pitch + n], or if `transposed`,

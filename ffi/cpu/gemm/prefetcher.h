@@ -12,7 +12,7 @@
 
 namespace jaxops::cpu {
 
-class Lookahead {
+class Prefetcher {
  public:
   void clear() { next_ = count_ = 0, at_ = end_ = 0, lines_ = 0; }
 

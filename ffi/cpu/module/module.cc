@@ -122,14 +122,15 @@ nb::dict handlers() {
 
 nb::dict info() {
   const auto settings = current_settings();
-  nb::dict facts;
-  facts["instruction_set"] = settings->instruction_set;
-  facts["instruction_sets"] = usable_instruction_sets();
-  facts["kernel"] = settings->kernel.empty() ? "automatic" : settings->kernel;
-  facts["onednn"] = nb::none();
-  for (const auto& [name, fact] : settings->library->facts) facts[name.c_str()] = fact();
-  facts["ffi_api"] = std::to_string(XLA_FFI_API_MAJOR) + "." + std::to_string(XLA_FFI_API_MINOR);
-  return facts;
+  nb::dict entries;
+  entries["instruction_set"] = settings->instruction_set;
+  entries["instruction_sets"] = usable_instruction_sets();
+  entries["kernel"] = settings->kernel.empty() ? "automatic" : settings->kernel;
+  entries["onednn"] = nb::none();
+  for (const auto& [name, describe] : settings->library->info_entries)
+    entries[name.c_str()] = describe();
+  entries["ffi_api"] = std::to_string(XLA_FFI_API_MAJOR) + "." + std::to_string(XLA_FFI_API_MINOR);
+  return entries;
 }
 
 nb::dict plan(const std::string& target, const PythonTensors& operands,
@@ -139,7 +140,7 @@ nb::dict plan(const std::string& target, const PythonTensors& operands,
   const Call call = to_call(operands, results, attributes);
   const int64_t workers = settings->workers ? settings->workers : std::max<int64_t>(threads, 1);
   const Context context{Workers(workers, 1, nullptr), settings->kernel, settings->caches,
-                        /*asks=*/true};
+                        /*describe_only=*/true};
   const Plan found = settings->library->ops.at(target)(call, context);
   nb::dict described = describe(found);
   described["takes_as_given"] = found.takes_as_given;
@@ -163,7 +164,7 @@ std::string kernel_from_environment() {
   const std::string name = environment("JAXOPS_CPU_KERNEL");
   std::string known;
   for (const std::string_view kernel : kKernelNames) {
-    if (kernel == "onednn" && !current_settings()->library->facts.count("onednn")) continue;
+    if (kernel == "onednn" && !current_settings()->library->info_entries.count("onednn")) continue;
     if (name.empty() || name == kernel) return name;
     known.append(known.empty() ? "" : ", ").append(kernel);
   }

@@ -25,12 +25,12 @@ namespace {
 
 constexpr uintptr_t kHugePage = 2 << 20;
 // By default glibc's malloc comes to reuse smaller blocks, and maps each larger one afresh.
-constexpr int kLargestReused = 32 << 20;
+constexpr int kMaxMmapThreshold = 32 << 20;
 
 const uintptr_t kPage = sysconf(_SC_PAGESIZE);
 std::atomic<bool> is_keeping{false};
 
-struct Range {
+struct AddressRange {
   uintptr_t start, end;
 };
 
@@ -51,7 +51,7 @@ bool is_resident(uintptr_t address) {
 
 // The large mapping of malloc's that holds `address`: XLA's temporary block, as a rule. The heap
 // counts only while it holds such blocks. Linux answers from version 6.11 on.
-std::optional<Range> large_block_around(uintptr_t address) {
+std::optional<AddressRange> large_block_around(uintptr_t address) {
   struct ProcmapQuery {  // as in <linux/fs.h>, whose older copies lack it
     uint64_t size, query_flags, query_addr, vma_start, vma_end, vma_flags, vma_page_size;
     uint64_t vma_offset, inode;
@@ -66,14 +66,14 @@ std::optional<Range> large_block_around(uintptr_t address) {
   const ProcFile maps("/proc/self/maps");
   if (ioctl(maps.descriptor, _IOWR('f', 17, ProcmapQuery), &query) != 0) return {};
   const bool holds_blocks = !name[0] || (is_keeping && std::string_view(name) == "[heap]");
-  if (!holds_blocks || query.vma_end - query.vma_start < kLargestReused) return {};
-  return Range{query.vma_start, query.vma_end};
+  if (!holds_blocks || query.vma_end - query.vma_start < kMaxMmapThreshold) return {};
+  return AddressRange{query.vma_start, query.vma_end};
 }
 
 // At least every huge page that the result overlaps: XLA packs tensors side by side, so a page
 // left out at each end would be most of the faults.
-void advise_huge_pages(Range result) {
-  Range range{result.start & -kHugePage, (result.end + kHugePage - 1) & -kHugePage};
+void advise_huge_pages(AddressRange result) {
+  AddressRange range{result.start & -kHugePage, (result.end + kHugePage - 1) & -kHugePage};
   if (const auto block = large_block_around(result.end - 1)) {
     range = {std::min(block->start, result.start & -kPage), block->end};
   }
@@ -82,10 +82,10 @@ void advise_huge_pages(Range result) {
 
 #ifdef __GLIBC__
 using Clock = std::chrono::steady_clock;
-std::atomic<Clock::time_point> last_looked{};
-std::atomic<int64_t> most_needed{0};  // the most that has stayed resident after a trim
+std::atomic<Clock::time_point> last_checked{};
+std::atomic<int64_t> peak_resident{0};  // the most that has stayed resident after a trim
 int64_t not_from_malloc = 0;  // what is resident beside malloc's blocks, as of the last trim()
-std::vector<void*> plugs;
+std::vector<void*> gap_fillers;
 
 // Leaves out mapped files.
 int64_t resident_bytes() {
@@ -98,21 +98,21 @@ int64_t resident_bytes() {
   return (pages - of_files) * int64_t(kPage);
 }
 
-struct Heaps {  // struct mallinfo2, which older headers lack
+struct MallocStats {  // struct mallinfo2, which older headers lack
   size_t size, free_chunks, fast_chunks, mappings, mapped, unused, fast, in_use, free, top;
 };
 
 // glibc's own counts, which stay zero if another allocator has taken its place, and before 2.33.
-Heaps heaps() {
+MallocStats malloc_statistics() {
   static const auto count = [] {
     void* glibc = dlopen("libc.so.6", RTLD_NOW | RTLD_NOLOAD);
-    return reinterpret_cast<Heaps (*)()>(glibc ? dlsym(glibc, "mallinfo2") : nullptr);
+    return reinterpret_cast<MallocStats (*)()>(glibc ? dlsym(glibc, "mallinfo2") : nullptr);
   }();
-  return count ? count() : Heaps{};
+  return count ? count() : MallocStats{};
 }
 
 int64_t resident_and_not_in_use() {
-  const Heaps now = heaps();
+  const MallocStats now = malloc_statistics();
   return resident_bytes() - int64_t(now.in_use + now.mapped);
 }
 
@@ -123,13 +123,13 @@ void trim() {
 
 // malloc fills a gap in its heap before it maps a block, and keeps such a block when it is freed.
 // So the large gaps are taken out of use. Being untouched, they cost only addresses.
-void plug_gaps() {
-  const Heaps before = heaps();
+void fill_heap_gaps() {
+  const MallocStats before = malloc_statistics();
   const uintptr_t end = reinterpret_cast<uintptr_t>(sbrk(0));
-  for (size_t left = before.free, bytes = left; bytes >= kLargestReused;) {
+  for (size_t left = before.free, bytes = left; bytes >= kMaxMmapThreshold;) {
     void* block = std::malloc(bytes);
     if (block && end - reinterpret_cast<uintptr_t>(block) <= before.size) {
-      plugs.push_back(block);
+      gap_fillers.push_back(block);
       bytes = std::min(bytes, left -= bytes);
     } else {
       std::free(block);
@@ -141,7 +141,7 @@ void plug_gaps() {
 // Aligning a block cuts a sliver off each end. If malloc's cache for this thread takes one, the
 // freed block never rejoins it, and is too small for the next step. So fill that cache with other
 // chunks.
-void release_slivers() {
+void flush_tcache() {
   constexpr int kCached = 7;  // of each size
   for (size_t bytes = 24; bytes < 128; bytes += 16) {
     void* volatile chunks[2 * kCached];
@@ -154,13 +154,13 @@ void release_slivers() {
 // cannot reach it. So the process passes its record only after giving back all that is free.
 void bound_kept_memory() {
   const Clock::time_point now = Clock::now();
-  if (now - last_looked.load() < std::chrono::milliseconds(1)) return;
-  last_looked = now;
-  release_slivers();
-  const int64_t needed = most_needed;
-  if (resident_bytes() <= needed + needed / 16 + kLargestReused) return;
+  if (now - last_checked.load() < std::chrono::milliseconds(1)) return;
+  last_checked = now;
+  flush_tcache();
+  const int64_t needed = peak_resident;
+  if (resident_bytes() <= needed + needed / 16 + kMaxMmapThreshold) return;
   malloc_trim(0);
-  most_needed = std::max(needed, resident_bytes());
+  peak_resident = std::max(needed, resident_bytes());
 }
 #endif
 
@@ -186,25 +186,26 @@ void jaxops::cpu::prepare_pages(const Tensor&, bool) {}
 namespace jaxops::cpu {
 
 #ifdef __GLIBC__
-bool can_keep_memory() { return heaps().size > 0; }
+bool can_keep_memory() { return malloc_statistics().size > 0; }
 
 void set_keeping_memory(bool keeping) {
   // Any mallopt stops glibc adapting its thresholds for good, so they get the values it adapts to.
-  constexpr int kUsualMostMappings = 65536;
-  mallopt(M_MMAP_THRESHOLD, kLargestReused);
-  mallopt(M_TRIM_THRESHOLD, keeping ? -1 : 2 * kLargestReused);
-  mallopt(M_MMAP_MAX, keeping ? 0 : kUsualMostMappings);
-  for (void* plug : std::exchange(plugs, {})) std::free(plug);
+  constexpr int kDefaultMaxMappings = 65536;
+  mallopt(M_MMAP_THRESHOLD, kMaxMmapThreshold);
+  mallopt(M_TRIM_THRESHOLD, keeping ? -1 : 2 * kMaxMmapThreshold);
+  mallopt(M_MMAP_MAX, keeping ? 0 : kDefaultMaxMappings);
+  for (void* filler : std::exchange(gap_fillers, {})) std::free(filler);
   trim();
-  if (!keeping) plug_gaps();
-  most_needed = resident_bytes();
+  if (!keeping) fill_heap_gaps();
+  peak_resident = resident_bytes();
   is_keeping = keeping;
 }
 
 void trim_surplus(int64_t needed) {
-  if (resident_and_not_in_use() - not_from_malloc <= needed + needed / 4 + kLargestReused) return;
+  if (resident_and_not_in_use() - not_from_malloc <= needed + needed / 4 + kMaxMmapThreshold)
+    return;
   trim();
-  most_needed = resident_bytes();
+  peak_resident = resident_bytes();
 }
 #else
 bool can_keep_memory() { return false; }

@@ -12,7 +12,7 @@ namespace jaxops::cpu::onednn {
 namespace {
 
 using Dims = dnnl::memory::dims;
-using Layout = dnnl::memory::desc;
+using MemoryDesc = dnnl::memory::desc;
 using Tag = dnnl::memory::format_tag;
 constexpr auto kFloat = dnnl::memory::data_type::f32;
 
@@ -84,7 +84,7 @@ struct Slicing {
 
   Slicing(const Layer& layer, int64_t workers, int64_t longest_sum) {
     const int64_t size = layer.kernel_size(), area = volume(layer.typical_output);
-    const bool sums = layer.sums_pixels();
+    const bool sums = layer.is_kernel_grad();
     parts = std::min(workers, std::max<int64_t>(kMaxCopyBytes / (4 * size), 2));
     // Slices of about a megabyte, but at least one for each worker.
     const int64_t by_size = ceil_div(int64_t(layer.values()), std::max<int64_t>(1 << 18, size));
@@ -110,16 +110,16 @@ bool is_predictable(const Layer& layer) {
 }
 
 template <typename T>
-class Convolution {
+class OnednnConvolution {
   static constexpr bool kWide = std::is_same_v<T, float>;
   static constexpr auto kData = kWide ? kFloat : dnnl::memory::data_type::bf16;
 
  public:
-  explicit Convolution(const Layer& layer) : layer_(layer) {}
+  explicit OnednnConvolution(const Layer& layer) : layer_(layer) {}
 
   // False if oneDNN cannot serve the layer, or unless `forced`, cannot serve it well.
   bool prepare(int64_t workers, bool forced) {
-    const bool sums = layer_.sums_pixels();
+    const bool sums = layer_.is_kernel_grad();
     const Slicing slicing(layer_, workers, kLongestSum<T>);
     if (slicing.groups * slicing.bands > kMaxSlices) return false;
     if (!cut(slicing.groups, slicing.bands) && !cut(slicing.groups, 1)) return false;
@@ -129,37 +129,37 @@ class Convolution {
 
     const int weights = sums ? DNNL_ARG_DIFF_WEIGHTS : DNNL_ARG_WEIGHTS;
     // The first slice chooses the kernel's format, and the others follow it.
-    packed_ = Layout(kernel_dims(), sums ? kFloat : kData, Tag::any);
-    const Primitive::Key chooser = key(slices_[0]);
+    packed_ = MemoryDesc(kernel_dims(), sums ? kFloat : kData, Tag::any);
+    const Primitive::Key first_key = key(slices_[0]);
     for (Slice& slice : slices_) {
       Primitive::Key own = key(slice);
-      own.insert(own.end(), chooser.begin(), chooser.end());
+      own.insert(own.end(), first_key.begin(), first_key.end());
       slice.primitive = Primitive::get(own, [&] { return describe(slice); });
       if (!slice.primitive || (slice.primitive->is_reference() && !forced)) return false;
       packed_ = slice.primitive->layout(weights);
     }
-    reorder_ = Primitive::get(chooser, [&] {
-      const Layout plain(kernel_dims(), kData, kernel_strides());
+    reorder_ = Primitive::get(first_key, [&] {
+      const MemoryDesc plain(kernel_dims(), kData, kernel_strides());
       return dnnl::reorder::primitive_desc(engine(), sums ? packed_ : plain, engine(),
                                            sums ? plain : packed_, attributes());
     });
     return reorder_ != nullptr;
   }
 
-  void operator()(const Problem<T>& problem, const Workers& workers) const {
-    const Scratch<float> packed(packed_size());
-    if (layer_.sums_pixels()) return sum_kernel_gradient(problem, packed.data(), workers);
+  void operator()(const ConvProblem<T>& problem, const Workers& workers) const {
+    const ScratchBuffer<float> packed(packed_size());
+    if (layer_.is_kernel_grad()) return sum_kernel_gradient(problem, packed.data(), workers);
     reorder_->run({{DNNL_ARG_FROM, problem.w}, {DNNL_ARG_TO, packed.data()}});
     workers.for_each(slices_.size(), [&](int64_t i) {
       const Slice& slice = slices_[i];
       const int64_t width = layer_.output_channels, pixels = slice.batch * volume(slice.output);
       T *x = problem.x + slice.x_start * layer_.input_channels,
         *y = problem.y + slice.y_start * width;
-      if (layer_.backward()) {
+      if (layer_.is_input_grad()) {
         return slice.primitive->run(
             {{DNNL_ARG_DIFF_DST, y}, {DNNL_ARG_WEIGHTS, packed.data()}, {DNNL_ARG_DIFF_SRC, x}});
       }
-      const Scratch<float> wide(kWide ? 0 : pixels, width);
+      const ScratchBuffer<float> wide(kWide ? 0 : pixels, width);
       float* const sums = kWide ? reinterpret_cast<float*>(y) : wide.data();
       slice.primitive->run(
           {{DNNL_ARG_SRC, x}, {DNNL_ARG_WEIGHTS, packed.data()}, {DNNL_ARG_DST, sums}});
@@ -172,11 +172,12 @@ class Convolution {
  private:
   int64_t packed_size() const { return ceil_div(packed_.get_size(), sizeof(float)); }
 
-  void sum_kernel_gradient(const Problem<T>& problem, float* packed, const Workers& workers) const {
+  void sum_kernel_gradient(const ConvProblem<T>& problem, float* packed,
+                           const Workers& workers) const {
     const PartialSums<float> partial(packed, packed_size(), parts_);
     workers.for_each(parts_, [&](int64_t part) {
       const Range own = Range{0, int64_t(slices_.size())}.part(part, parts_);
-      const Scratch<float> later(own.size() > 1 ? packed_size() : 0);
+      const ScratchBuffer<float> later(own.size() > 1 ? packed_size() : 0);
       for (int64_t i = own.begin; i < own.end; ++i) {
         const Slice& slice = slices_[i];
         slice.primitive->run(
@@ -238,30 +239,30 @@ class Convolution {
     const bool forward = layer_.direction == Direction::kForward;
     constexpr auto kDirect = dnnl::algorithm::convolution_direct;
     const Tag tag = layer_.rank == 1 ? Tag::nwc : layer_.rank == 2 ? Tag::nhwc : Tag::ndhwc;
-    const Layout x(spatial(slice.input, {slice.batch, layer_.input_channels}), kData, tag);
-    const Layout y(spatial(slice.output, {slice.batch, layer_.output_channels}),
-                   forward ? kFloat : kData, tag);
+    const MemoryDesc x(spatial(slice.input, {slice.batch, layer_.input_channels}), kData, tag);
+    const MemoryDesc y(spatial(slice.output, {slice.batch, layer_.output_channels}),
+                       forward ? kFloat : kData, tag);
     const Dims strides = spatial(layer_.strides), low = spatial(slice.low_padding),
                high = spatial(slice.high_padding);
-    Dims gaps = spatial(layer_.dilation);
-    for (int64_t& gap : gaps) --gap;  // oneDNN counts dilation from 0
+    Dims dilates = spatial(layer_.dilation);
+    for (int64_t& gap : dilates) --gap;  // oneDNN counts dilation from 0
     const dnnl::convolution_forward::primitive_desc hint(
         engine(), dnnl::prop_kind::forward_training, kDirect, x,
-        forward ? packed_ : Layout(kernel_dims(), kData, Tag::any), y, strides, gaps, low, high,
-        attributes());
+        forward ? packed_ : MemoryDesc(kernel_dims(), kData, Tag::any), y, strides, dilates, low,
+        high, attributes());
     if (forward) return hint;
     if (layer_.direction == Direction::kInputGrad) {
       return dnnl::convolution_backward_data::primitive_desc(
-          engine(), kDirect, x, packed_, y, strides, gaps, low, high, hint, attributes());
+          engine(), kDirect, x, packed_, y, strides, dilates, low, high, hint, attributes());
     }
     return dnnl::convolution_backward_weights::primitive_desc(
-        engine(), kDirect, x, packed_, y, strides, gaps, low, high, hint, attributes());
+        engine(), kDirect, x, packed_, y, strides, dilates, low, high, hint, attributes());
   }
 
   Layer layer_;
   std::vector<Slice> slices_;
   int64_t parts_ = 1;
-  Layout packed_;
+  MemoryDesc packed_;
   std::shared_ptr<const Primitive> reorder_;
 };
 
@@ -274,21 +275,22 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
   }
   const Slicing slicing(layer, workers, kLongestSum<T>);
   const int64_t slices = slicing.groups * slicing.bands,
-                copies = layer.sums_pixels() ? 2 * slicing.parts : 1;
-  constexpr int64_t kInLane = sizeof(float) / sizeof(T);
-  const bool pairs = kInLane == 2;
-  const double depth = double(layer.groups * ceil_div(layer.group_sources(), kInLane));
+                copies = layer.is_kernel_grad() ? 2 * slicing.parts : 1;
+  constexpr int64_t kValuesPerLane = sizeof(float) / sizeof(T);
+  const bool pairs = kValuesPerLane == 2;
+  const double depth = double(layer.groups * ceil_div(layer.group_sources(), kValuesPerLane));
   const double per_tap = depth * double(ceil_div(layer.group_targets(), kLanes<float>));
   Work work =
-      sum_over_passes(layer, [&](const Pass& pass, const Spatial& count) {
+      sum_over_subconvs(layer, [&](const Subconv& subconv, const Spatial& count) {
         double products =
-            double(layer.images) * double(volume(count)) * double(volume(pass.taps)) * per_tap;
-        const bool skips_padding = !layer.sums_pixels() && layer.dilation == Spatial{1, 1, 1};
-        for (int axis = 0; axis < 3 && skips_padding; ++axis) products *= pass.real_share(axis);
+            double(layer.images) * double(volume(count)) * double(volume(subconv.taps)) * per_tap;
+        const bool skips_padding = !layer.is_kernel_grad() && layer.dilation == Spatial{1, 1, 1};
+        for (int axis = 0; axis < 3 && skips_padding; ++axis)
+          products *= subconv.valid_fraction(axis);
         Estimate one;
         one.work.add(pairs ? Cost::kOnednnPair : Cost::kOnednnMultiplyAdd, products);
         one.work.add(Cost::kOnednnGradient,
-                     (layer.sums_pixels() || !pass.fills_target()) * products);
+                     (layer.is_kernel_grad() || !subconv.has_contiguous_target()) * products);
         one.work.add(Cost::kOnednnLine, products / double(count[2]));
         one.work.add(Cost::kOnednnSum, double(layer.images) * double(volume(count)) * per_tap /
                                            depth * double(layer.groups));
@@ -298,24 +300,24 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
   work.add(Cost::kOnednnReorder, double(size * workers));
   work.add(Cost::kOnednnSlice, double(slices));
   return Estimate{work, copies * size * int64_t(sizeof(float)),
-                  layer.sums_pixels() ? std::min(slices, slicing.parts) : slices,
+                  layer.is_kernel_grad() ? std::min(slices, slicing.parts) : slices,
                   is_predictable(layer)};
 }
 
 template <typename T>
 Runner<T> prepare(const Layer& layer, int64_t workers, bool forced) {
-  Convolution<T> convolution(layer);
+  OnednnConvolution<T> convolution(layer);
   return convolution.prepare(workers, forced) ? Runner<T>(std::move(convolution)) : nullptr;
 }
 
 }  // namespace
 
 template <typename T>
-Algorithm<T> convolution() {
+ConvAlgorithm<T> convolution() {
   return {"onednn", "kernel to oneDNN's format", estimate<T>, nullptr, prepare<T>, 1.25};
 }
 
-template Algorithm<float> convolution();
-template Algorithm<BFloat16> convolution();
+template ConvAlgorithm<float> convolution();
+template ConvAlgorithm<BFloat16> convolution();
 
 }  // namespace jaxops::cpu::onednn

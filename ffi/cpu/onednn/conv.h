@@ -14,6 +14,6 @@ inline constexpr bool kConvolves = false;
 #endif
 
 template <typename T>
-Algorithm<T> convolution();
+ConvAlgorithm<T> convolution();
 
 }  // namespace jaxops::cpu::onednn

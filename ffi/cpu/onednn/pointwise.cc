@@ -99,7 +99,7 @@ std::optional<Plan> plan_activation(const ActivationCall& call, const Context& c
 }
 
 std::optional<Plan> plan_softmax(const SoftmaxCall& call, const Context& context,
-                                 const Workers& workers, std::function<void(Range)> ours) {
+                                 const Workers& workers, std::function<void(Range)> fallback) {
   if (!serves(*call.source, *call.result, context) || call.inner != 1) return std::nullopt;
   const int64_t length = call.length;
   // It sums a row in one run, which loses digits in a longer one.
@@ -111,14 +111,14 @@ std::optional<Plan> plan_softmax(const SoftmaxCall& call, const Context& context
           engine(), kInference, dnnl::algorithm::softmax_accurate, layout, layout, 1, attributes());
     });
   };
-  const auto body = [call, length, ours](const Primitive& primitive, Range rows) {
+  const auto body = [call, length, fallback](const Primitive& primitive, Range rows) {
     const float* x = call.source->as<float>() + rows.begin * length;
     // oneDNN makes a row with NaN or +inf only partly NaN.
     Mask<Floats> finite = Floats{} == 0;
     for_vectors<float>(rows.size() * length, [&](int64_t i, auto lanes) JAXOPS_LAMBDA {
       finite &= load(x + i, lanes) * 0 == 0;
     });
-    if (!all_lanes(finite)) return ours(rows);
+    if (!all_lanes(finite)) return fallback(rows);
     primitive.run(
         {{DNNL_ARG_SRC, x}, {DNNL_ARG_DST, call.result->as<float>() + rows.begin * length}});
   };
@@ -126,13 +126,13 @@ std::optional<Plan> plan_softmax(const SoftmaxCall& call, const Context& context
 }
 
 std::optional<Plan> plan_lrn(const LrnCall& call, const Context& context, const Workers& workers,
-                             std::function<void()> ours) {
+                             std::function<void()> fallback) {
   const Lrn& lrn = call.lrn;
   // Elsewhere oneDNN runs its reference loop, and for even sizes sums one channel too few.
   const bool fast = lrn.size == 5 && lrn.beta == 0.75 && call.length % 16 == 0;
   // It cubes k + scale * sum, which must therefore stay far from both ends of float32's range.
-  constexpr double kLeast = 1e-10, kMost = 1e10;
-  const bool in_range = lrn.k >= kLeast && lrn.k <= kMost && lrn.scale >= 0 && lrn.scale <= kMost;
+  constexpr double kLeast = 1e-10, kMax = 1e10;
+  const bool in_range = lrn.k >= kLeast && lrn.k <= kMax && lrn.scale >= 0 && lrn.scale <= kMax;
   if (!serves(*call.x, *call.result, context) || call.inner != 1 || !fast || !in_range)
     return std::nullopt;
   const int64_t length = call.length;
@@ -145,7 +145,7 @@ std::optional<Plan> plan_lrn(const LrnCall& call, const Context& context, const 
               float(5 * lrn.scale), 0.75f, float(lrn.k), attributes());
         });
   };
-  const float largest = float(std::sqrt(kMost / std::max(5 * lrn.scale, 1.0)));
+  const float largest = float(std::sqrt(kMax / std::max(5 * lrn.scale, 1.0)));
   const auto too_large = std::make_shared<std::atomic<bool>>(false);
   const auto body = [=](const Primitive& primitive, Range rows) {
     const float* x = call.x->as<float>() + rows.begin * length;
@@ -159,9 +159,9 @@ std::optional<Plan> plan_lrn(const LrnCall& call, const Context& context, const 
   };
   auto plan = plan_chunks(call.outer, length, workers, make, body);
   if (plan) {
-    plan->run = [=, theirs = plan->run] {
-      theirs();
-      if (*too_large) ours();
+    plan->run = [=, run_onednn = plan->run] {
+      run_onednn();
+      if (*too_large) fallback();
     };
   }
   return plan;

@@ -12,12 +12,12 @@ namespace jaxops::cpu::onednn {
 
 #ifdef JAXOPS_ONEDNN
 std::optional<Plan> plan_activation(const ActivationCall&, const Context&, const Workers&);
-// `ours` serves the rows that hold a value which is not finite.
+// `fallback` serves the rows that hold a value which is not finite.
 std::optional<Plan> plan_softmax(const SoftmaxCall&, const Context&, const Workers&,
-                                 std::function<void(Range rows)> ours);
-// `ours` serves the whole call if it holds a value that is too large for oneDNN.
+                                 std::function<void(Range rows)> fallback);
+// `fallback` serves the whole call if it holds a value that is too large for oneDNN.
 std::optional<Plan> plan_lrn(const LrnCall&, const Context&, const Workers&,
-                             std::function<void()> ours);
+                             std::function<void()> fallback);
 #else
 inline constexpr auto plan_activation = [](const auto&...) { return std::optional<Plan>(); };
 inline constexpr auto plan_softmax = plan_activation, plan_lrn = plan_activation;

@@ -11,12 +11,12 @@ namespace {
 
 // Limits the calling thread's OpenMP regions to itself. PyTorch and scikit-learn share the
 // runtime, and the caller may be the user's own thread, so the old limit is put back.
-class OneThread {
+class SingleThreadScope {
  public:
-  OneThread() : before_(runtime().get ? runtime().get() : 1) {
+  SingleThreadScope() : before_(runtime().get ? runtime().get() : 1) {
     if (before_ != 1) runtime().set(1);
   }
-  ~OneThread() {
+  ~SingleThreadScope() {
     if (before_ != 1) runtime().set(before_);
   }
 
@@ -47,13 +47,13 @@ constexpr size_t kCachedPrimitives = 1024;
 // Never destroyed, as the engine: XLA may still be running a call while the interpreter exits.
 LruCache<Primitive>& cache = *new LruCache<Primitive>(kCachedPrimitives);
 
-const RegisterFact kVersionFact("onednn", [] {
+const RegisterInfo kVersionInfo("onednn", [] {
   const dnnl_version_t* version = dnnl_version();
   return std::to_string(version->major) + "." + std::to_string(version->minor) + "." +
          std::to_string(version->patch);
 });
 
-const RegisterFact kCacheFact("onednn_cache", [] {
+const RegisterInfo kCacheInfo("onednn_cache", [] {
   return std::to_string(cache.size()) + " of " + std::to_string(kCachedPrimitives) + " held, " +
          std::to_string(cache.builds()) + " built";
 });
@@ -76,7 +76,7 @@ dnnl::primitive_attr attributes() {
 std::shared_ptr<const Primitive> Primitive::get(
     const Key& key, const std::function<dnnl::primitive_desc_base()>& describe) {
   auto found = cache.get(key, [&] {
-    const OneThread one_thread;
+    const SingleThreadScope single_thread;
     Primitive built;
     try {
       built.description_ = describe();
@@ -91,8 +91,8 @@ std::shared_ptr<const Primitive> Primitive::get(
 }
 
 void Primitive::run(std::initializer_list<std::pair<int, const void*>> buffers) const {
-  const OneThread one_thread;
-  const Scratch<char> scratchpad(layout(DNNL_ARG_SCRATCHPAD).get_size());
+  const SingleThreadScope single_thread;
+  const ScratchBuffer<char> scratchpad(layout(DNNL_ARG_SCRATCHPAD).get_size());
   std::unordered_map<int, dnnl::memory> arguments;
   const auto add = [&](int argument, const void* data) {
     arguments.emplace(argument, dnnl::memory(layout(argument), engine(), const_cast<void*>(data)));

@@ -9,8 +9,9 @@
 namespace jaxops::cpu {
 namespace {
 
-constexpr int64_t kCut = 64;  // pieces start at multiples of this, so that they share no line
-constexpr int64_t kAhead = 512;
+constexpr int64_t kPieceMultiple =
+    64;  // pieces start at multiples of this, so that they share no line
+constexpr int64_t kPrefetchDistance = 512;
 // A result this large is unlikely to be in cache still when it is next read.
 constexpr int64_t kStreamedBytes = 8 << 20;
 
@@ -23,8 +24,8 @@ void run_piece(const ActivationCall& call, Range range) {
                        result != saved && uintptr_t(result) % kVectorBytes == 0;
   with_activation<Wide<S>>(call.activation, [=](auto function) {
     for_vectors<Wide<S>>(range.size(), [=](int64_t i, auto lanes) JAXOPS_LAMBDA {
-      prefetch(first, i + kAhead);
-      if constexpr (kGradient) prefetch(saved, i + kAhead);
+      prefetch(first, i + kPrefetchDistance);
+      if constexpr (kGradient) prefetch(saved, i + kPrefetchDistance);
       const auto x = read(first + i, lanes);
       const auto y = kGradient ? function.gradient(x, read(saved + i, lanes)) : function.value(x);
       if constexpr (std::is_same_v<S, float>) {
@@ -46,7 +47,7 @@ Plan plan(const Call& raw, const Context& context) {
   }
   return {"vector", [call, size, workers] {
             with_storage_type(call.result->type, [&](auto type) {
-              workers.for_ranges(size, kCut, [&](Range range) {
+              workers.for_ranges(size, kPieceMultiple, [&](Range range) {
                 run_piece<decltype(type), kGradient>(call, range);
               });
             });

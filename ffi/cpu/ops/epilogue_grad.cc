@@ -16,7 +16,7 @@ void sum_rows(Function function, const S* dy, const S* saved, S* dz, Range rows,
   constexpr bool kActive = !std::is_same_v<Function, typename Activations<T>::Identity>;
   // Narrow rows are taken several at a time, as one row of whole vectors.
   const int64_t fold = channels < 8 * kLanes<T> ? kLanes<T> : 1, width = fold * channels;
-  const Scratch<T> sums(width);
+  const ScratchBuffer<T> sums(width);
   T* const totals = sums.data();
   zero(dbias, channels);
   for (int64_t first = rows.begin; first < rows.end; first += 256 * fold) {
@@ -40,7 +40,7 @@ void sum_rows(Function function, const S* dy, const S* saved, S* dz, Range rows,
 template <typename S, typename T>
 void sum_planes(const EpilogueGradCall& call, const S* dy, const S* saved, S* dz, T* dbias,
                 const Workers& workers) {
-  const Scratch<T> sums(call.rows, call.channels);
+  const ScratchBuffer<T> sums(call.rows, call.channels);
   workers.for_ranges(call.rows * call.channels, 1, [&](Range planes) {
     with_activation<T>(call.activation, [&](auto function) {
       for (int64_t i = planes.begin; i < planes.end; ++i) {
@@ -76,7 +76,7 @@ void run_member(const EpilogueGradCall& call, int64_t member, const Workers& wor
   const S* dy = static_cast<const S*>(call.dy) + start;
   const S* saved = call.saved ? static_cast<const S*>(call.saved) + start : nullptr;
   S* dz = call.dz ? static_cast<S*>(call.dz) + start : nullptr;
-  const Scratch<Wide<S>> sums(channels);
+  const ScratchBuffer<Wide<S>> sums(channels);
   call.plane == 1 ? sum_pixels(call, rows, dy, saved, dz, sums.data(), workers)
                   : sum_planes(call, dy, saved, dz, sums.data(), workers);
   for_vectors<Wide<S>>(channels, [&](int64_t i, auto lanes) JAXOPS_LAMBDA {

@@ -8,14 +8,14 @@ namespace jaxops::cpu {
 namespace {
 
 void run(const ImageMaxCall& call, const Workers& workers) {
-  const Images images(call.input, call.output, call.sizes.images, {0, call.input.members},
-                      [&](int64_t i) { return Image{checked_size(call.sizes, i), {1, 1, 1}}; });
-  Slabs{call.sizes.rank}.write(images, call.target(), workers, [&](const Slab& slab) {
+  const ImageList images(call.input, call.output, call.sizes.images, {0, call.input.members},
+                         [&](int64_t i) { return Image{checked_size(call.sizes, i), {1, 1, 1}}; });
+  RowPartition{call.sizes.rank}.write(images, call.target(), workers, [&](const ImageSlice& slice) {
     const auto whole = [&](int axis, int64_t) {
-      return Range{0, slab.source.pixels() ? slab.source.size[axis] : 0};
+      return Range{0, slice.source.pixels() ? slice.source.size[axis] : 0};
     };
     with_storage_type(call.type,
-                      [&](auto type) { max_of_boxes<decltype(type)>(call, slab, whole); });
+                      [&](auto type) { max_of_boxes<decltype(type)>(call, slice, whole); });
   });
 }
 

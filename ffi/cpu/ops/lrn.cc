@@ -20,7 +20,7 @@ using Mode = LrnCall::Mode;
 
 // Segments of contiguous values, and where they go in the padded copy. Along the last axis a
 // segment is a whole row; along another, it is one position of several neighbouring rows.
-struct Block {
+struct LrnBlock {
   int64_t segments, length, source_pitch;
   int64_t pitch, margin, neighbour;  // in the copy
 
@@ -37,35 +37,36 @@ struct Block {
 };
 
 template <typename S>
-class Normaliser {
+class LrnKernel {
   using T = Wide<S>;
   using V = Vec<T>;
 
  public:
   // Later blocks may be smaller than `largest`, but have its pitch.
-  Normaliser(const Lrn& lrn, const Block& largest)
-      : lrn_(lrn), span_(largest.size() + 2 * largest.margin), room_(4, span_) {
-    zero(room_.data(), 2 * span_);
-    squares_ = room_.data() + largest.margin;
+  LrnKernel(const Lrn& lrn, const LrnBlock& largest)
+      : lrn_(lrn), span_(largest.size() + 2 * largest.margin), buffer_(4, span_) {
+    zero(buffer_.data(), 2 * span_);
+    squares_ = buffer_.data() + largest.margin;
     products_ = squares_ + span_;
     scales_ = products_ + span_;
     factors_ = scales_ + span_;
   }
 
-  void run(const Block block, Mode mode, const S* x, const S* v, S* result) const {
+  void run(const LrnBlock block, Mode mode, const S* x, const S* v, S* result) const {
     T *const squares = squares_, *const products = products_, *const scales = scales_;
     const T* const factors = factors_;
     const int64_t below = lrn_.below, taps = lrn_.below + lrn_.above + 1, step = block.neighbour;
     const auto window = [=](const T* values, int64_t reach) JAXOPS_LAMBDA {
-      constexpr int64_t kRun = 256;  // keeps the rounding error of a long window small
-      const auto run_from = [=](int64_t first) JAXOPS_LAMBDA {
+      constexpr int64_t kTermsPerSum = 256;  // keeps the rounding error of a long window small
+      const auto sum_from = [=](int64_t first) JAXOPS_LAMBDA {
         const T* at = values + (first - reach) * step;
         V sum = load(at);
-        for (int64_t i = 1; i < std::min(kRun, taps - first); ++i) sum += load(at += step);
+        for (int64_t i = 1; i < std::min(kTermsPerSum, taps - first); ++i) sum += load(at += step);
         return sum;
       };
-      V total = run_from(0);
-      for (int64_t first = kRun; first < taps; first += kRun) total += run_from(first);
+      V total = sum_from(0);
+      for (int64_t first = kTermsPerSum; first < taps; first += kTermsPerSum)
+        total += sum_from(first);
       return total;
     };
     block.each<T>([=](int64_t from, int64_t at, auto lanes) JAXOPS_LAMBDA {
@@ -96,10 +97,10 @@ class Normaliser {
       });
     }
     if (mode == Mode::kTransposed) {
-      const auto real = first_lanes<T>(block.length % kLanes<T>);
+      const auto valid = first_lanes<T>(block.length % kLanes<T>);
       block.each<T>([=](int64_t from, int64_t at, auto lanes) JAXOPS_LAMBDA {
         const V value = read(v + from, lanes) * coupled(read(x + from, lanes), at);
-        store(products + at, lanes == kLanes<T> ? value : real ? value : V{});
+        store(products + at, lanes == kLanes<T> ? value : valid ? value : V{});
       });
     }
     const int64_t reach = mode == Mode::kTransposed ? lrn_.above : below;
@@ -128,7 +129,7 @@ class Normaliser {
 
   const Lrn& lrn_;
   int64_t span_;
-  Scratch<T> room_;
+  ScratchBuffer<T> buffer_;
   T *squares_, *products_, *scales_, *factors_;
 };
 
@@ -137,7 +138,7 @@ void run(const LrnCall& call, const Workers& workers) {
   const Lrn& lrn = call.lrn;
   constexpr int64_t kWidth = kLanes<Wide<S>>, kBlockValues = 1024;
   const bool last = call.inner == 1;
-  Block largest;
+  LrnBlock largest;
   if (last) {
     const int64_t pitch = round_up(call.length + lrn.above, kWidth);
     largest = {ceil_div(kBlockValues, pitch),
@@ -155,9 +156,9 @@ void run(const LrnCall& call, const Workers& workers) {
   const int64_t blocks = last ? ceil_div(call.outer, largest.segments) : call.outer * strips;
   const S *x = call.x->as<S>(), *v = call.v ? call.v->as<S>() : x;
   workers.for_ranges(blocks, 1, [&](Range range) {
-    const Normaliser<S> normaliser(lrn, largest);
+    const LrnKernel<S> kernel(lrn, largest);
     for (int64_t i = range.begin; i < range.end; ++i) {
-      Block block = largest;
+      LrnBlock block = largest;
       int64_t at;
       if (last) {
         block.segments = std::min(largest.segments, call.outer - i * largest.segments);
@@ -167,7 +168,7 @@ void run(const LrnCall& call, const Workers& workers) {
         block.length = std::min(largest.length, call.inner - column);
         at = i / strips * call.length * call.inner + column;
       }
-      normaliser.run(block, call.mode, x + at, v + at, call.result->as<S>() + at);
+      kernel.run(block, call.mode, x + at, v + at, call.result->as<S>() + at);
     }
   });
 }
@@ -177,13 +178,13 @@ Plan plan(const Call& raw, const Context& context) {
   const LrnCall call(raw, kGradient);
   if (call.size() == 0) return {"vector", [] {}};
   const Workers workers = context.workers.for_cost(3.0 * double(call.size()));
-  const auto ours = [=] {
+  const auto own_kernel = [=] {
     with_storage_type(call.type, [&](auto type) { run<decltype(type)>(call, workers); });
   };
   if (!kGradient) {
-    if (auto plan = onednn::plan_lrn(call, context, workers, ours)) return *plan;
+    if (auto plan = onednn::plan_lrn(call, context, workers, own_kernel)) return *plan;
   }
-  return {"vector", ours};
+  return {"vector", own_kernel};
 }
 
 const RegisterOp kForward("lrn", plan<false>), kGradient("lrn_grad", plan<true>);

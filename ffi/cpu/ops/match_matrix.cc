@@ -9,26 +9,28 @@
 namespace jaxops::cpu {
 namespace {
 
-using Face = MatchMatrixCall::Face;
+using Computed = MatchMatrixCall::Computed;
 
 // A matrix for each t: element (row, column) is at data[t * step + row * down + column * across].
 template <typename T>
-struct Stack {
+struct BatchedMatrix {
   T* data;
   int64_t step, down, across;
 
   T* at(int64_t t, int64_t row, int64_t column) const {
     return data + t * step + row * down + column * across;
   }
-  Stack transposed() const { return {data, step, across, down}; }
+  BatchedMatrix transposed() const { return {data, step, across, down}; }
 };
 
 // c[t] = a[t] b[t] on the given rows, summed over t if `summed`. b is contiguous one way.
 template <typename T>
-void multiply_stacks(const Stack<T>& a, const Stack<T>& b, const Stack<T>& c, int64_t count,
-                     bool summed, Range rows, int64_t columns, int64_t depth) {
+void batched_multiply(const BatchedMatrix<T>& a, const BatchedMatrix<T>& b,
+                      const BatchedMatrix<T>& c, int64_t count, bool summed, Range rows,
+                      int64_t columns, int64_t depth) {
   constexpr int64_t kRows = 96, kColumns = 128, kDepth = 128;
-  const Scratch<T> sums(kRows, kColumns), panels(RightMatrix<T>::packed_size(kDepth, kColumns));
+  const ScratchBuffer<T> sums(kRows, kColumns),
+      panels(RightMatrix<T>::packed_size(kDepth, kColumns));
   const T* packed = nullptr;
   const auto add_product = [&](int64_t t, int64_t row, int64_t column, ProductShape block) {
     for (int64_t k = 0; k < depth; k += kDepth) {
@@ -62,8 +64,8 @@ void multiply_stacks(const Stack<T>& a, const Stack<T>& b, const Stack<T>& c, in
 }
 
 // Left's or right's sequences, each as one column of pixels, with the matrices as their outputs.
-Images sequences(const MatchMatrixCall& call, Face side) {
-  const bool left = side == Face::kLeft;
+ImageList sequences(const MatchMatrixCall& call, Computed side) {
+  const bool left = side == Computed::kLeft;
   const auto length = [](const RaggedSizes& sizes, int64_t i) {
     return volume(checked_size(sizes, i));
   };
@@ -78,43 +80,45 @@ Images sequences(const MatchMatrixCall& call, Face side) {
           describe};
 }
 
-template <Face kFace>
+template <Computed kComputed>
 void run(const MatchMatrixCall& call, const Workers& workers) {
-  const Images lefts = sequences(call, Face::kLeft), rights = sequences(call, Face::kRight);
+  const ImageList lefts = sequences(call, Computed::kLeft),
+                  rights = sequences(call, Computed::kRight);
   const int64_t count = call.count(), depth = call.depth();
-  const auto fill = [&](const Slab& slab) {
+  const auto fill = [&](const ImageSlice& slice) {
     with_wide_type(call.result->type, [&](auto type) {
       using T = decltype(type);
-      const Image left = lefts[slab.index], right = rights[slab.index];
+      const Image left = lefts[slice.index], right = rights[slice.index];
       const int64_t m = left.output[1], n = left.output[2];
-      const Stack<T> l{call.left->as<T>() + left.input_start * count * depth, depth, count * depth,
-                       1};
-      const Stack<T> r{call.right->as<T>() + right.input_start * depth, 0, depth, 1};
-      const Stack<T> o{call.out->as<T>() + left.output_start * count, 1, n * count, count};
-      if constexpr (kFace == Face::kOut) {
-        multiply_stacks(l, r.transposed(), o, count, false, slab.rows, n, depth);
-      } else if constexpr (kFace == Face::kLeft) {
-        multiply_stacks(o, r, l, count, false, slab.rows, depth, n);
+      const BatchedMatrix<T> l{call.left->as<T>() + left.input_start * count * depth, depth,
+                               count * depth, 1};
+      const BatchedMatrix<T> r{call.right->as<T>() + right.input_start * depth, 0, depth, 1};
+      const BatchedMatrix<T> o{call.out->as<T>() + left.output_start * count, 1, n * count, count};
+      if constexpr (kComputed == Computed::kOut) {
+        batched_multiply(l, r.transposed(), o, count, false, slice.rows, n, depth);
+      } else if constexpr (kComputed == Computed::kLeft) {
+        batched_multiply(o, r, l, count, false, slice.rows, depth, n);
       } else {
-        multiply_stacks(o.transposed(), l, r, count, true, slab.rows, depth, m);
+        batched_multiply(o.transposed(), l, r, count, true, slice.rows, depth, m);
       }
     });
   };
-  const Slabs slabs{/*rank=*/2, /*transposed=*/kFace != Face::kOut, /*whole_pixels=*/true};
-  slabs.write(kFace == Face::kRight ? rights : lefts, *call.result, workers, fill);
+  const RowPartition partition{/*rank=*/2, /*transposed=*/kComputed != Computed::kOut,
+                               /*whole_pixels=*/true};
+  partition.write(kComputed == Computed::kRight ? rights : lefts, *call.result, workers, fill);
 }
 
-template <Face kFace>
+template <Computed kComputed>
 Plan plan(const Call& raw, const Context& context) {
-  const MatchMatrixCall call(raw, kFace);
+  const MatchMatrixCall call(raw, kComputed);
   const Workers workers = context.workers.for_cost(double(call.out->shape.elements()) *
                                                    (1 + 0.1 * double(call.depth())));
-  return {"gemm", [=] { run<kFace>(call, workers); }};
+  return {"gemm", [=] { run<kComputed>(call, workers); }};
 }
 
-const RegisterOp kOps[] = {{"match_matrix", plan<Face::kOut>},
-                           {"match_matrix_left_grad", plan<Face::kLeft>},
-                           {"match_matrix_right_grad", plan<Face::kRight>}};
+const RegisterOp kOps[] = {{"match_matrix", plan<Computed::kOut>},
+                           {"match_matrix_left_grad", plan<Computed::kLeft>},
+                           {"match_matrix_right_grad", plan<Computed::kRight>}};
 
 }  // namespace
 }  // namespace jaxops::cpu

@@ -11,7 +11,7 @@
 namespace jaxops::cpu {
 namespace {
 
-struct Tap {
+struct SparseEntry {
   int64_t offset;
   float weight;
 };
@@ -19,7 +19,7 @@ struct Tap {
 // Output j's taps are those from starts[j] to starts[j + 1]. Every input has a tap, if only one of
 // weight 0, so that an input that is not finite shows in some output.
 struct SparseMatrix {
-  std::vector<Tap> taps;
+  std::vector<SparseEntry> taps;
   std::vector<size_t> starts{0};
 
   SparseMatrix(const ResampleCall& call, const float* weights) {
@@ -35,36 +35,38 @@ struct SparseMatrix {
     }
   }
 
-  const Tap* begin(int64_t j) const { return taps.data() + starts[j]; }
+  const SparseEntry* begin(int64_t j) const { return taps.data() + starts[j]; }
 };
 
-// Makes `doubt` NaN if an output is not finite.
-JAXOPS_INLINE void mix(const float* x, const Tap* first, const Tap* last, float* y, int64_t inner,
-                       Floats& doubt) {
+// Makes `nan_flag` NaN if an output is not finite.
+JAXOPS_INLINE void weighted_sum(const float* x, const SparseEntry* first, const SparseEntry* last,
+                                float* y, int64_t inner, Floats& nan_flag) {
   if (inner == 1) {
     float sum = 0;
-    for (const Tap* tap = first; tap < last; ++tap) sum += x[tap->offset] * tap->weight;
+    for (const SparseEntry* tap = first; tap < last; ++tap) sum += x[tap->offset] * tap->weight;
     *y = sum;
-    doubt += splat(sum - sum);
+    nan_flag += splat(sum - sum);
     return;
   }
   for_vectors<float>(inner, [&](int64_t i, auto lanes) JAXOPS_LAMBDA {
     Floats sum{};
-    for (const Tap* tap = first; tap < last; ++tap) {
+    for (const SparseEntry* tap = first; tap < last; ++tap) {
       sum += load(x + tap->offset + i, lanes) * tap->weight;
     }
     store(y + i, sum, lanes);
-    doubt += sum - sum;
+    nan_flag += sum - sum;
   });
 }
 
 // Zero times infinity is NaN, so an output that skipped an input that is not finite becomes NaN.
-void spread_nan(const ResampleCall& call, const SparseMatrix& matrix, const float* x, float* y) {
+void propagate_nan(const ResampleCall& call, const SparseMatrix& matrix, const float* x, float* y) {
   for (int64_t column = 0; column < call.inner; ++column, ++x, ++y) {
     int64_t all = 0;
     for (int64_t i = 0; i < call.inputs; ++i) all += !std::isfinite(x[i * call.inner]);
     for (int64_t j = 0; all && j < call.outputs; ++j) {
-      const auto is_not_finite = [&](const Tap& tap) { return !std::isfinite(x[tap.offset]); };
+      const auto is_not_finite = [&](const SparseEntry& tap) {
+        return !std::isfinite(x[tap.offset]);
+      };
       if (std::count_if(matrix.begin(j), matrix.begin(j + 1), is_not_finite) < all)
         y[j * call.inner] = NAN;
     }
@@ -86,17 +88,17 @@ void multiply(const ResampleCall& call, int64_t member, const Workers& workers) 
   const SparseMatrix matrix(call, call.weights + member * call.inputs * call.outputs);
   std::atomic<bool> all_finite{true};
   workers.for_ranges(call.outer * call.outputs, 1, [&](Range lines) {
-    Floats doubt{};
+    Floats nan_flag{};
     for_lines(call, member, lines, [&](const float* x, float* y, int64_t j) JAXOPS_LAMBDA {
-      mix(x, matrix.begin(j), matrix.begin(j + 1), y, call.inner, doubt);
+      weighted_sum(x, matrix.begin(j), matrix.begin(j + 1), y, call.inner, nan_flag);
     });
-    if (!all_lanes(doubt == 0)) all_finite = false;
+    if (!all_lanes(nan_flag == 0)) all_finite = false;
   });
   if (all_finite) return;
   workers.for_ranges(call.outer, 1, [&](Range slices) {
     for (int64_t i = slices.begin; i < slices.end; ++i) {
       const int64_t at = (member * call.outer + i) * call.inner;
-      spread_nan(call, matrix, call.x + at * call.inputs, call.y + at * call.outputs);
+      propagate_nan(call, matrix, call.x + at * call.inputs, call.y + at * call.outputs);
     }
   });
 }

@@ -12,7 +12,7 @@ namespace jaxops::cpu {
 namespace {
 
 // Values kept between the passes, at most; a longer row has its exponentials computed twice.
-constexpr int64_t kKept = 1 << 16;
+constexpr int64_t kMaxKept = 1 << 16;
 // Rows in flight: a short row's passes each wait for a reduction, and other rows fill the gap.
 constexpr int64_t kRows = 8;
 
@@ -22,15 +22,15 @@ struct Softmax {
   using V = Vec<T>;
   static constexpr T kLowest = -std::numeric_limits<T>::infinity();
   // Sums of a stretch at a time keep the rounding error from growing with the length.
-  static constexpr int64_t kStretch = 128 * kLanes<T>;
+  static constexpr int64_t kTermsPerSum = 128 * kLanes<T>;
 
   // A NaN may slip past the maximum, but its exponential makes the sum, and so the row, NaN.
   static void forward_rows(const S* x, S* y, int64_t length, Range rows) {
     const int64_t pitch = round_up(length, kLanes<T>);
     const int64_t batch = std::clamp<int64_t>(2048 / pitch, 1, kRows);
-    const bool keeps = pitch <= kKept;
-    const Scratch<T> room(keeps ? batch * pitch : 0);
-    const auto real = first_lanes<T>(length % kLanes<T>);
+    const bool keeps = pitch <= kMaxKept;
+    const ScratchBuffer<T> buffer(keeps ? batch * pitch : 0);
+    const auto valid = first_lanes<T>(length % kLanes<T>);
     for (int64_t first = rows.begin; first < rows.end; first += batch) {
       const int64_t count = std::min(batch, rows.end - first);
       V largest[kRows], scale[kRows];
@@ -39,25 +39,25 @@ struct Softmax {
         V top = splat(kLowest);
         for_vectors<T>(length, [&](int64_t i, auto lanes) JAXOPS_LAMBDA {
           const V value = read(row + i, lanes);
-          top = max(top, lanes == kLanes<T> ? value : real ? value : splat(kLowest));
+          top = max(top, lanes == kLanes<T> ? value : valid ? value : splat(kLowest));
         });
         largest[r] = max_lanes(top);
       }
       for (int64_t r = 0; r < count; ++r) {
         const V top = largest[r];
         V total{};
-        for (int64_t start = 0; start < length; start += kStretch) {
+        for (int64_t start = 0; start < length; start += kTermsPerSum) {
           const S* from = x + (first + r) * length + start;
-          T* kept = keeps ? &room[r * pitch + start] : nullptr;
+          T* kept = keeps ? &buffer[r * pitch + start] : nullptr;
           V sum{};
-          for_vectors<T>(std::min(kStretch, length - start),
+          for_vectors<T>(std::min(kTermsPerSum, length - start),
                          [&](int64_t i, auto lanes) JAXOPS_LAMBDA {
                            const V value = exp(read(from + i, lanes) - top);
                            if (kept) store(kept + i, value);
                            // The exponentials leave the memory free for the passes that follow.
                            prefetch(from, i + batch * length);
                            prefetch(y, from - x + i);
-                           sum += lanes == kLanes<T> ? value : real ? value : V{};
+                           sum += lanes == kLanes<T> ? value : valid ? value : V{};
                          });
           total += sum;
         }
@@ -66,7 +66,7 @@ struct Softmax {
       for (int64_t r = 0; r < count; ++r) {
         const int64_t at = (first + r) * length;
         const V factor = scale[r], top = largest[r];
-        const T* kept = keeps ? &room[r * pitch] : nullptr;
+        const T* kept = keeps ? &buffer[r * pitch] : nullptr;
         for_vectors<T>(length, [=](int64_t i, auto lanes) JAXOPS_LAMBDA {
           write(y + at + i, (kept ? load(kept + i) : exp(read(x + at + i, lanes) - top)) * factor,
                 lanes);
@@ -78,9 +78,9 @@ struct Softmax {
   static void gradient_rows(const S* dy, const S* y, S* dx, int64_t length, Range rows) {
     for (int64_t at = rows.begin * length; at < rows.end * length; at += length) {
       V total{};
-      for (int64_t start = at; start < at + length; start += kStretch) {
+      for (int64_t start = at; start < at + length; start += kTermsPerSum) {
         V sum{};
-        for_vectors<T>(std::min(kStretch, at + length - start),
+        for_vectors<T>(std::min(kTermsPerSum, at + length - start),
                        [&](int64_t i, auto lanes) JAXOPS_LAMBDA {
                          sum += read(y + start + i, lanes) * read(dy + start + i, lanes);
                          prefetch(dx, start + i + 256);
@@ -97,7 +97,7 @@ struct Softmax {
   static constexpr int64_t kStrip = 128;
 
   // `width` neighbouring rows, at most kStrip, whose values lie `inner` apart.
-  struct Strip {
+  struct SoftmaxStrip {
     int64_t length, inner, width;
 
     // Calls `body(offset, vector, lanes)` for every position of every row.
@@ -122,7 +122,7 @@ struct Softmax {
     }
   };
 
-  static void forward_strip(const S* x, S* y, const Strip& strip) {
+  static void forward_strip(const S* x, S* y, const SoftmaxStrip& strip) {
     constexpr bool kKeeps = std::is_same_v<S, T>;  // in the result, if that rounds nothing
     V top[kStrip / kLanes<T>], scale[kStrip / kLanes<T>] = {};
     for (V& value : top) value = splat(kLowest);
@@ -140,7 +140,7 @@ struct Softmax {
     });
   }
 
-  static void gradient_strip(const S* dy, const S* y, S* dx, const Strip& strip) {
+  static void gradient_strip(const S* dy, const S* y, S* dx, const SoftmaxStrip& strip) {
     V mean[kStrip / kLanes<T>] = {};
     strip.sum(mean, [&](int64_t at, int64_t, auto lanes)
                         JAXOPS_LAMBDA { return read(y + at, lanes) * read(dy + at, lanes); });
@@ -164,7 +164,7 @@ struct Softmax {
       for (int64_t i = range.begin; i < range.end; ++i) {
         const int64_t column = i % strips * kStrip,
                       at = i / strips * call.length * call.inner + column;
-        const Strip strip{call.length, call.inner, std::min(kStrip, call.inner - column)};
+        const SoftmaxStrip strip{call.length, call.inner, std::min(kStrip, call.inner - column)};
         gradient ? gradient_strip(first + at, y + at, result + at, strip)
                  : forward_strip(first + at, result + at, strip);
       }
@@ -178,11 +178,11 @@ Plan plan(const Call& raw, const Context& context) {
   if (call.size() == 0) return {"vector", [] {}};
   const Workers workers = context.workers.for_cost(1.5 * double(call.size()));
   if (!kGradient) {
-    const auto ours = [call](Range rows) {
+    const auto own_kernel = [call](Range rows) {
       Softmax<float>::forward_rows(call.source->as<float>(), call.result->as<float>(), call.length,
                                    rows);
     };
-    if (auto plan = onednn::plan_softmax(call, context, workers, ours)) return *plan;
+    if (auto plan = onednn::plan_softmax(call, context, workers, own_kernel)) return *plan;
   }
   return {"vector", [=] {
             with_storage_type(call.type,

@@ -12,9 +12,9 @@ namespace {
 // The columns of a row's largest values, in order, for a vector of channels at once. NaN is
 // largest, and of equal values the first ranks higher.
 template <typename T>
-class Ranking {
+class InsertionTopK {
  public:
-  explicit Ranking(int64_t places) : places_(places), values_(places), columns_(places) {}
+  explicit InsertionTopK(int64_t places) : places_(places), values_(places), columns_(places) {}
 
   void find(const T* row, int64_t width, int64_t pitch, int64_t lanes) {
     for (int64_t column = 0; column < width; ++column) {
@@ -43,16 +43,16 @@ class Ranking {
   using Index = Mask<V>;
 
   int64_t places_;
-  Scratch<V> values_;
-  Scratch<Index> columns_;
+  ScratchBuffer<V> values_;
+  ScratchBuffer<Index> columns_;
 };
 
 // Finds the k largest in a time that does not grow with k. It turns the values into integers in
 // the same order, and fixes the k-th largest of those a bit at a time.
 template <typename T>
-class Selection {
+class RadixSelect {
  public:
-  explicit Selection(int64_t width) : width_(width), keys_(width) {}
+  explicit RadixSelect(int64_t width) : width_(width), keys_(width) {}
 
   void read(const T* row, int64_t pitch, int64_t lanes) {
     for (int64_t column = 0; column < width_; ++column) {
@@ -80,7 +80,7 @@ class Selection {
     }
   }
 
-  // Whether that beats a `Ranking` of so many places.
+  // Whether that beats a `InsertionTopK` of so many places.
   static bool is_faster(int64_t places, int64_t count_of_ks) {
     return places > int64_t(3 * sizeof(T)) * count_of_ks;
   }
@@ -97,19 +97,19 @@ class Selection {
   }
 
   int64_t width_;
-  Scratch<Keys> keys_;
+  ScratchBuffer<Keys> keys_;
 };
 
 // One image row. `pixels` holds the values, or receives their gradient, which starts as zeros.
 template <typename T, bool kTransposed>
-void select_row(Selection<T>& selection, const T* x, T* pixels, T* means, const Shape& ks,
+void select_row(RadixSelect<T>& selection, const T* x, T* pixels, T* means, const Shape& ks,
                 int64_t channels) {
   for (int64_t c = 0; c < channels; c += kLanes<T>) {
     const int64_t lanes = std::min<int64_t>(channels - c, kLanes<T>);
     selection.read(x + c, channels, lanes);
     for (int64_t i = 0; i < ks.rank(); ++i) {
       const auto mean = [&](int64_t lane) -> T& { return means[(c + lane) * ks.rank() + i]; };
-      constexpr int64_t kRun = 256;  // keeps the rounding error of a long sum small
+      constexpr int64_t kTermsPerSum = 256;  // keeps the rounding error of a long sum small
       Vec<T> share{}, run{}, total{};
       for (int64_t lane = 0; kTransposed && lane < lanes; ++lane)
         share[lane] = mean(lane) / T(ks[i]);
@@ -118,7 +118,7 @@ void select_row(Selection<T>& selection, const T* x, T* pixels, T* means, const 
         const Vec<T> value = load(pixel, lanes);
         if constexpr (kTransposed) return store(pixel, chosen ? value + share : value, lanes);
         run += chosen ? value : Vec<T>{};
-        if (column % kRun == kRun - 1) total += std::exchange(run, Vec<T>{});
+        if (column % kTermsPerSum == kTermsPerSum - 1) total += std::exchange(run, Vec<T>{});
       });
       for (int64_t lane = 0; !kTransposed && lane < lanes; ++lane)
         mean(lane) = (total[lane] + run[lane]) / T(ks[i]);
@@ -127,19 +127,19 @@ void select_row(Selection<T>& selection, const T* x, T* pixels, T* means, const 
 }
 
 template <typename T, bool kTransposed>
-void run_slab(const TopKCall& call, const Slab& slab) {
+void run_slice(const TopKCall& call, const ImageSlice& slice) {
   const Shape& ks = call.ks;
-  const Place& image = kTransposed ? slab.target : slab.source;
-  const Place& pooled = kTransposed ? slab.source : slab.target;
+  const ImageView& image = kTransposed ? slice.target : slice.source;
+  const ImageView& pooled = kTransposed ? slice.source : slice.target;
   const int64_t channels = call.input.channels, width = image.size[2];
   const int64_t places = std::min(width, *std::max_element(ks.begin(), ks.end()));
   T *pixels = call.x->as<T>(), *means = call.y->as<T>();
   const T* x = call.ranked->as<T>();
-  const bool selects = Selection<T>::is_faster(places, ks.rank());
-  Selection<T> selection(selects ? width : 0);
-  Ranking<T> ranking(selects ? 0 : places);
-  const Scratch<double> sums(places + 1);  // sums[p] goes with the first p places
-  for (int64_t row = slab.rows.begin; row < slab.rows.end; ++row) {
+  const bool selects = RadixSelect<T>::is_faster(places, ks.rank());
+  RadixSelect<T> selection(selects ? width : 0);
+  InsertionTopK<T> ranking(selects ? 0 : places);
+  const ScratchBuffer<double> sums(places + 1);  // sums[p] goes with the first p places
+  for (int64_t row = slice.rows.begin; row < slice.rows.end; ++row) {
     const int64_t start = (image.start + row * width) * channels;
     if (kTransposed) zero(pixels + start, width * channels);
     if (selects) {
@@ -176,12 +176,12 @@ void run(const TopKCall& call, const Workers& workers) {
     const Spatial size = checked_size(call.sizes, i);
     return Image{size, {1, size[1], 1}};
   };
-  const Images images(call.input, call.output, call.sizes.images, {0, call.input.members},
-                      describe);
-  const Slabs slabs{call.sizes.rank, kTransposed, /*whole_pixels=*/true};
-  slabs.write(images, call.target(), workers, [&](const Slab& slab) {
+  const ImageList images(call.input, call.output, call.sizes.images, {0, call.input.members},
+                         describe);
+  const RowPartition partition{call.sizes.rank, kTransposed, /*whole_pixels=*/true};
+  partition.write(images, call.target(), workers, [&](const ImageSlice& slice) {
     with_wide_type(call.type,
-                   [&](auto type) { run_slab<decltype(type), kTransposed>(call, slab); });
+                   [&](auto type) { run_slice<decltype(type), kTransposed>(call, slice); });
   });
 }
 

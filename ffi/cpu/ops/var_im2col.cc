@@ -61,7 +61,7 @@ void sum_pixel(const RaggedWindow& window, const Image& image, const Spatial& at
 template <typename T, bool kTransposed>
 void run_member(const Im2colCall& call, int64_t member, const Workers& workers) {
   const RaggedWindow& window = call.window;
-  const Images images(window, {member, member + 1});
+  const ImageList images(window, {member, member + 1});
   const int64_t depth = call.channels * window.taps();
   if (depth == 0) return;
   T* x = call.x->as<T>() + member * window.input.capacity * call.channels;
@@ -69,8 +69,8 @@ void run_member(const Im2colCall& call, int64_t member, const Workers& workers) 
   T* result = kTransposed ? x : columns;
   const int64_t width = kTransposed ? call.channels : depth;
   const int64_t capacity = kTransposed ? window.input.capacity : window.output.capacity;
-  const Grid pixels(images,
-                    [](const Image& image) { return kTransposed ? image.input : image.output; });
+  const PositionGrid pixels(
+      images, [](const Image& image) { return kTransposed ? image.input : image.output; });
   workers.for_ranges(pixels.size(), 1, [&](Range range) {
     T* to = result + range.begin * width;
     pixels.for_runs(range, [&](int64_t index, const Spatial& at, int64_t length) {

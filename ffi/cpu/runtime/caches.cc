@@ -47,9 +47,8 @@ Caches reported_caches() {
 }  // namespace
 
 Caches detect_caches() {
-  const auto [first, second, third] = reported_caches();
-  return {first > 0 ? first : 32 << 10, second > 0 ? second : 512 << 10,
-          third > 0 ? third : 16 << 20};
+  const auto [l1, l2, l3] = reported_caches();
+  return {l1 > 0 ? l1 : 32 << 10, l2 > 0 ? l2 : 512 << 10, l3 > 0 ? l3 : 16 << 20};
 }
 
 }  // namespace jaxops::cpu

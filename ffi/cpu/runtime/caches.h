@@ -7,7 +7,7 @@ namespace jaxops::cpu {
 
 // The bytes of data at each level.
 struct Caches {
-  int64_t first = 0, second = 0, third = 0;
+  int64_t l1 = 0, l2 = 0, l3 = 0;
 };
 
 // What the system reports, and a modest size for each level that it does not.

@@ -7,7 +7,7 @@ namespace {
 
 std::string describe_scratch() {
   return std::to_string(ScratchBlock::kept_bytes() >> 20) + " of " +
-         std::to_string(ScratchBlock::most_kept_bytes() >> 20) + " MiB kept";
+         std::to_string(ScratchBlock::max_kept_bytes() >> 20) + " MiB kept";
 }
 
 }  // namespace
@@ -23,8 +23,8 @@ RegisterOp::RegisterOp(const std::string& name, Planner planner) {
   library().ops["jaxops_" + name] = planner;
 }
 
-RegisterFact::RegisterFact(const char* name, std::string (*describe)()) {
-  library().facts[name] = describe;
+RegisterInfo::RegisterInfo(const char* name, std::string (*describe)()) {
+  library().info_entries[name] = describe;
 }
 
 }  // namespace jaxops::cpu

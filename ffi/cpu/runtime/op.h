@@ -22,8 +22,9 @@ struct Context {
   Workers workers;
   // The kernel to use wherever it can serve the call; empty leaves it to the planner.
   std::string_view forced_kernel;
-  Caches caches{};    // to plan for in place of this CPU's, in tests
-  bool asks = false;  // the plan is only to be described, so it includes its advice and its work
+  Caches caches{};  // to plan for in place of this CPU's, in tests
+  bool describe_only =
+      false;  // the plan is only to be described, so it includes its advice and its work
 };
 
 // The choices for one call. They depend on shapes alone, so `explain` can make them without data.
@@ -45,8 +46,8 @@ using Planner = Plan (*)(const Call&, const Context&);
 struct Library {
   using Op = std::function<Plan(const Call&, const Context&)>;
 
-  std::map<std::string, Op> ops;                              // by FFI target
-  std::map<std::string, std::function<std::string()>> facts;  // for `backends()`
+  std::map<std::string, Op> ops;                                     // by FFI target
+  std::map<std::string, std::function<std::string()>> info_entries;  // for `backends()`
   void (*set_poison)(bool);
 };
 
@@ -58,8 +59,8 @@ struct RegisterOp {
 };
 
 // A static instance adds an entry to `backends()`.
-struct RegisterFact {
-  RegisterFact(const char* name, std::string (*describe)());
+struct RegisterInfo {
+  RegisterInfo(const char* name, std::string (*describe)());
 };
 
 // One of the `members` equal parts of a tensor, which may be absent.

@@ -11,10 +11,10 @@ namespace jaxops::cpu {
 
 // The parts to cut `rows` into when the result is already cut into `blocks`. There are only as
 // many as the workers need, so the copies of a large result stay about a block for each worker.
-// Beyond that a part is worth having if it holds `ample_rows`.
-inline int64_t count_parts(int64_t rows, int64_t ample_rows, int64_t blocks, int64_t workers) {
-  int64_t parts = std::clamp<int64_t>(rows / ample_rows, 1, ceil_div(8 * workers, blocks));
-  const auto uneven = [&] { return !shares_evenly(blocks * parts, workers); };
+// Beyond that a part is worth having if it holds `min_rows`.
+inline int64_t count_parts(int64_t rows, int64_t min_rows, int64_t blocks, int64_t workers) {
+  int64_t parts = std::clamp<int64_t>(rows / min_rows, 1, ceil_div(8 * workers, blocks));
+  const auto uneven = [&] { return !is_balanced(blocks * parts, workers); };
   if (blocks * parts >= workers && uneven()) parts = std::max<int64_t>(parts - parts % workers, 1);
   while (parts < rows && uneven()) ++parts;
   return parts;
@@ -62,7 +62,7 @@ class PartialSums {
 
   T* result_;
   int64_t size_, parts_;
-  Scratch<T> others_;
+  ScratchBuffer<T> others_;
 };
 
 }  // namespace jaxops::cpu

@@ -23,14 +23,14 @@ constexpr bool kKeeps = false;  // exact blocks, so that overruns show
 constexpr bool kKeeps = true;
 #endif
 constexpr int64_t kThreadBytes = kKeeps * (8 << 20), kSharedBytes = kKeeps * (64 << 20);
-constexpr int64_t kLargestOfAThread = kThreadBytes / 2;
+constexpr int64_t kMaxThreadBlockBytes = kThreadBytes / 2;
 
 // However many threads there are: a share for each core, and one for the thread that dispatches.
 const int64_t kAllThreadsBytes = (int64_t(std::thread::hardware_concurrency()) + 1) * kThreadBytes;
 
 std::atomic<bool> poisoning{false};
 
-struct Block {
+struct Allocation {
   void* data = nullptr;
   int64_t capacity = 0;
 };
@@ -41,43 +41,43 @@ class FreeBlocks {
   bool full() const { return count_ == int(blocks_.size()); }
 
   // The smallest block that is large enough and not wastefully so, or none.
-  Block take(int64_t bytes) {
+  Allocation take(int64_t bytes) {
     int best = -1;
     for (int i = 0; i < count_; ++i) {
       const int64_t capacity = blocks_[i].capacity;
       if (capacity < bytes || capacity / 8 > bytes + 4096) continue;
       if (best < 0 || capacity <= blocks_[best].capacity) best = i;
     }
-    return best < 0 ? Block{} : remove(best);
+    return best < 0 ? Allocation{} : remove(best);
   }
-  Block take_oldest() { return remove(0); }
+  Allocation take_oldest() { return remove(0); }
 
-  void add(Block block) {
+  void add(Allocation block) {
     blocks_[count_++] = block;
     bytes_ += block.capacity;
   }
 
  private:
-  Block remove(int index) {
-    const Block block = blocks_[index];
+  Allocation remove(int index) {
+    const Allocation block = blocks_[index];
     for (--count_; index < count_; ++index) blocks_[index] = blocks_[index + 1];
     bytes_ -= block.capacity;
     return block;
   }
 
-  std::array<Block, 32> blocks_;  // least recently used first
+  std::array<Allocation, 32> blocks_;  // least recently used first
   int count_ = 0;
   int64_t bytes_ = 0;
 };
 
 class SharedStore {
  public:
-  Block take(int64_t bytes) {
+  Allocation take(int64_t bytes) {
     const std::lock_guard<std::mutex> lock(mutex_);
     return blocks_.take(bytes);
   }
 
-  void keep(Block block) {
+  void keep(Allocation block) {
     if (block.capacity > kSharedBytes) return std::free(block.data);
     const std::lock_guard<std::mutex> lock(mutex_);
     while (blocks_.full() || blocks_.bytes() + block.capacity > kSharedBytes) {
@@ -108,14 +108,14 @@ class ThreadStore {
     granted_to_threads -= allowance_;
   }
 
-  Block take(int64_t bytes) {
-    const Block block = blocks_.take(bytes);
+  Allocation take(int64_t bytes) {
+    const Allocation block = blocks_.take(bytes);
     return block.data ? block : shared_store.take(bytes);
   }
 
-  void keep(Block block) {
-    if (block.capacity > kLargestOfAThread) return shared_store.keep(block);
-    ask_for(std::min(blocks_.bytes() + block.capacity, kThreadBytes) - allowance_);
+  void keep(Allocation block) {
+    if (block.capacity > kMaxThreadBlockBytes) return shared_store.keep(block);
+    grow_allowance(std::min(blocks_.bytes() + block.capacity, kThreadBytes) - allowance_);
     if (block.capacity > allowance_) return shared_store.keep(block);
     while (blocks_.full() || blocks_.bytes() + block.capacity > allowance_) {
       shared_store.keep(blocks_.take_oldest());
@@ -124,7 +124,7 @@ class ThreadStore {
   }
 
  private:
-  void ask_for(int64_t more) {
+  void grow_allowance(int64_t more) {
     if (more <= 0) return;
     for (int64_t granted = granted_to_threads; granted + more <= kAllThreadsBytes;) {
       if (!granted_to_threads.compare_exchange_weak(granted, granted + more)) continue;
@@ -139,9 +139,9 @@ class ThreadStore {
 
 thread_local ThreadStore thread_store;
 
-Block allocate(int64_t bytes) {
+Allocation allocate(int64_t bytes) {
   const int64_t alignment = kKeeps && bytes >= kHugePage / 4 ? kHugePage : kLine;
-  Block block{nullptr, round_up(bytes, alignment)};
+  Allocation block{nullptr, round_up(bytes, alignment)};
   if (posix_memalign(&block.data, alignment, block.capacity) != 0) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
   // Huge pages spread a tile evenly over the cache's sets, and spare the TLB.
@@ -155,7 +155,7 @@ Block allocate(int64_t bytes) {
 ScratchBlock::ScratchBlock(int64_t bytes) {
   if (bytes > INT64_MAX / 2) throw std::bad_alloc();
   bytes += kLine;
-  Block block = thread_store.take(bytes);
+  Allocation block = thread_store.take(bytes);
   if (!block.data) block = allocate(bytes);
   data_ = block.data;
   capacity_ = block.capacity;
@@ -167,6 +167,6 @@ ScratchBlock::~ScratchBlock() { thread_store.keep({data_, capacity_}); }
 void ScratchBlock::set_poison(bool poison) { poisoning = poison; }
 
 int64_t ScratchBlock::kept_bytes() { return granted_to_threads + shared_store.bytes(); }
-int64_t ScratchBlock::most_kept_bytes() { return kAllThreadsBytes + kSharedBytes; }
+int64_t ScratchBlock::max_kept_bytes() { return kAllThreadsBytes + kSharedBytes; }
 
 }  // namespace jaxops::cpu

@@ -22,7 +22,7 @@ class ScratchBlock {
 
   // What the process keeps between calls now, and the most that it ever will.
   static int64_t kept_bytes();
-  static int64_t most_kept_bytes();
+  static int64_t max_kept_bytes();
 
  protected:
   void* data_;
@@ -31,10 +31,10 @@ class ScratchBlock {
 
 // Uninitialised room for the product of `counts` values.
 template <typename T>
-class Scratch : ScratchBlock {
+class ScratchBuffer : ScratchBlock {
  public:
   template <typename... Counts>
-  explicit Scratch(Counts... counts) : ScratchBlock(checked_product(sizeof(T), counts...)) {}
+  explicit ScratchBuffer(Counts... counts) : ScratchBlock(checked_product(sizeof(T), counts...)) {}
 
   T* data() const { return static_cast<T*>(data_); }
   T& operator[](int64_t index) const { return data()[index]; }

@@ -37,8 +37,8 @@ class Job {
   void wait() {
     const auto done = [&] { return unfinished_.load(std::memory_order_acquire) == 0; };
     // The last item usually ends sooner than a sleeping thread could be woken.
-    const auto give_up = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
-    while (!done() && std::chrono::steady_clock::now() < give_up) std::this_thread::yield();
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+    while (!done() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
     if (!done()) {
       std::unique_lock<std::mutex> lock(mutex_);
       finished_.wait(lock, done);

@@ -27,7 +27,7 @@ struct Range {
 };
 
 // Whether items of equal cost keep the workers busy for nearly all of the time.
-constexpr bool shares_evenly(int64_t items, int64_t workers) {
+constexpr bool is_balanced(int64_t items, int64_t workers) {
   return 15 * round_up(items, workers) <= 16 * items;
 }
 

@@ -29,11 +29,12 @@ JAXOPS_INLINE V minimum_of(V a, V b) {
   return bit_cast<V>(bits_of(smaller) | ((bits_of(a) | bits_of(b)) & ~kMagnitudeBits<V>));
 }
 
-// Moves `run` into `total`, and leaves in `run` what rounding dropped, as Kahan's summation does.
+// Moves `partial` into `total`, and leaves in `partial` what rounding dropped, as Kahan's summation
+// does.
 template <typename V>
-JAXOPS_INLINE void carry(V& run, V& total) {
-  const V sum = total + run, dropped = run - (sum - total);
-  run = dropped - dropped == 0 ? dropped : V{};
+JAXOPS_INLINE void kahan_add(V& partial, V& total) {
+  const V sum = total + partial, dropped = partial - (sum - total);
+  partial = dropped - dropped == 0 ? dropped : V{};
   total = sum;
 }
 

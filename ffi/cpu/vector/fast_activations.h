@@ -7,12 +7,12 @@
 namespace jaxops::cpu {
 
 template <typename Function, typename V>
-JAXOPS_INLINE V brisk_value(const Function& function, V x) {
+JAXOPS_INLINE V fast_value(const Function& function, V x) {
   return function.value(x);
 }
 
 #if JAXOPS_AVX512
-JAXOPS_INLINE Floats brisk_value(const Activations<float>::Silu&, Floats x) {
+JAXOPS_INLINE Floats fast_value(const Activations<float>::Silu&, Floats x) {
   constexpr __mmask16 kAll = 0xffff;
   const Floats exponent = x * -1.44269504f;
   const Floats fraction =

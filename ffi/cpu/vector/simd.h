@@ -210,13 +210,13 @@ JAXOPS_INLINE void store(T* to, Vec<T> value, int64_t count) {
 
 // As `load` and `store` of a `count` known to be at most kMost, but the other lanes may be junk.
 // A narrower access seldom straddles two cache lines.
-template <int kMost, typename T>
-JAXOPS_INLINE Vec<T> load_few(const T* from, int64_t count) {
+template <int kMax, typename T>
+JAXOPS_INLINE Vec<T> load_narrow(const T* from, int64_t count) {
 #if JAXOPS_AVX512
   const auto mask = (1u << count * (sizeof(T) / 4)) - 1;
-  if constexpr (kMost * sizeof(T) == 16)
+  if constexpr (kMax * sizeof(T) == 16)
     return Vec<T>(_mm512_castps128_ps512(_mm_maskz_loadu_ps(mask, from)));
-  if constexpr (kMost * sizeof(T) == 32)
+  if constexpr (kMax * sizeof(T) == 32)
     return Vec<T>(_mm512_castps256_ps512(_mm256_maskz_loadu_ps(mask, from)));
   return Vec<T>(_mm512_maskz_loadu_ps(mask, from));
 #else
@@ -224,14 +224,14 @@ JAXOPS_INLINE Vec<T> load_few(const T* from, int64_t count) {
 #endif
 }
 
-template <int kMost, typename T>
-JAXOPS_INLINE void store_few(T* to, Vec<T> value, int64_t count) {
+template <int kMax, typename T>
+JAXOPS_INLINE void store_narrow(T* to, Vec<T> value, int64_t count) {
 #if JAXOPS_AVX512
   const auto mask = (1u << count * (sizeof(T) / 4)) - 1;
   const __m512 all = __m512(value);
-  if constexpr (kMost * sizeof(T) == 16)
+  if constexpr (kMax * sizeof(T) == 16)
     return _mm_mask_storeu_ps(to, mask, __m128{all[0], all[1], all[2], all[3]});
-  if constexpr (kMost * sizeof(T) == 32)
+  if constexpr (kMax * sizeof(T) == 32)
     return _mm256_mask_storeu_ps(
         to, mask, __m256{all[0], all[1], all[2], all[3], all[4], all[5], all[6], all[7]});
   _mm512_mask_storeu_ps(to, mask, all);

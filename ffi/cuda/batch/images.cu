@@ -82,7 +82,7 @@ Batch Batch::dense(int64_t images, const Spatial& input, const Spatial& output) 
   return batch;
 }
 
-Batch Batch::of(const Packed& input, const RaggedSizes& input_sizes, const Packed& output,
+Batch Batch::of(const RaggedShape& input, const RaggedSizes& input_sizes, const RaggedShape& output,
                 const RaggedSizes& output_sizes) {
   Batch batch{input.members, input.capacity, output.capacity};
   batch.input = input_sizes;
@@ -97,7 +97,8 @@ Batch Batch::of(const RaggedWindow& window) {
   return batch;
 }
 
-Batch Batch::to_points(const Packed& input, const RaggedSizes& sizes, int64_t output_capacity) {
+Batch Batch::to_points(const RaggedShape& input, const RaggedSizes& sizes,
+                       int64_t output_capacity) {
   return of(input, sizes, {"the output", input.members, output_capacity, input.channels},
             kUnbounded);
 }

@@ -73,10 +73,11 @@ struct Batch {
 
   static Batch dense(int64_t images, const Spatial& input, const Spatial& output);
   static Batch of(const RaggedWindow& window);
-  static Batch of(const Packed& input, const RaggedSizes& input_sizes, const Packed& output,
-                  const RaggedSizes& output_sizes);
+  static Batch of(const RaggedShape& input, const RaggedSizes& input_sizes,
+                  const RaggedShape& output, const RaggedSizes& output_sizes);
   // Each output image is one pixel.
-  static Batch to_points(const Packed& input, const RaggedSizes& sizes, int64_t output_capacity);
+  static Batch to_points(const RaggedShape& input, const RaggedSizes& sizes,
+                         int64_t output_capacity);
 
   int64_t workspace_bytes() const;
 };

@@ -115,7 +115,7 @@ void reduce_images(const Device& device, const Chunks& chunks, const T* x, const
 
 // A whole call that does only that.
 template <typename Combine>
-Plan plan_reduction(const Batch& batch, const Mapping& call) {
+Plan plan_reduction(const Batch& batch, const ImageMapCall& call) {
   const bool of_input = !call.transposed;
   const Channels channels = Channels::of(call.x->shape.dim(-1), call.type, call.source().data);
   const Chunking chunking(batch, of_input, channels, kLeastRowsToReduce);

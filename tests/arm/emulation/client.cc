@@ -76,7 +76,7 @@ Plan plan(Server& server, const std::string& target, const Call& call, const Con
                   call.attributes.entries(),
                   context.workers.count(),
                   context.caches,
-                  context.asks,
+                  context.describe_only,
                   poisoning};
   const Reply reply = server.ask(request);
   request.runs = true;

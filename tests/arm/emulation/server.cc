@@ -22,7 +22,7 @@ void serve(const Library& library, Request& request, Reader& in, Writer& out) {
   }
   for (const auto& [name, value] : request.attributes) call.attributes.set(name, value);
   const Context context{Workers(request.workers, 1, nullptr), request.forced_kernel, request.caches,
-                        request.asks};
+                        request.describe_only};
   library.set_poison(request.poison);
   Reply reply;
   try {

@@ -31,7 +31,7 @@ struct Request {
   std::vector<std::pair<std::string, Attributes::Value>> attributes;
   int64_t workers = 1;
   Caches caches;
-  bool asks = false, poison = false;
+  bool describe_only = false, poison = false;
   bool runs = false;  // if so, the bytes of each distinct buffer follow
 };
 
@@ -67,7 +67,8 @@ void pass(Stream& stream, T& value) {
     std::visit([&](auto& held) { pass(stream, held); }, value);
   } else if constexpr (std::is_same_v<T, Request>) {
     pass_all(stream, value.target, value.forced_kernel, value.operands, value.results,
-             value.attributes, value.workers, value.caches, value.asks, value.poison, value.runs);
+             value.attributes, value.workers, value.caches, value.describe_only, value.poison,
+             value.runs);
   } else if constexpr (std::is_same_v<T, Reply>) {
     pass_all(stream, value.error, value.kernel, value.reorders, value.workspace_bytes,
              value.work_items, value.takes_as_given, value.work);

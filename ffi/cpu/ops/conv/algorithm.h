@@ -10,23 +10,23 @@
 namespace jaxops::cpu {
 
 // Which of a pass's tensors are in the cache already, and need no prefetching.
-struct Nearness {
+struct CacheResidency {
   bool source = false, target = false;
 };
 
 // One member of a call. No channel count is 0. The direction says which of x, w, y is written.
 template <typename T>
-struct Problem {
+struct ConvProblem {
   const Layer& layer;
-  const Images& images;
+  const ImageList& images;
   T *x, *w, *y;
   Epilogue<T> epilogue;
   const T* packed = nullptr;  // what the algorithm's `Packing` made of w, if that is not w
-  Nearness near = {};
+  CacheResidency cached = {};
 
-  Problem unpacked() const { return {layer, images, x, w, y, epilogue}; }
-  const T* source() const { return layer.backward() ? y : x; }
-  T* target() const { return layer.backward() ? x : y; }
+  ConvProblem unpacked() const { return {layer, images, x, w, y, epilogue}; }
+  const T* source() const { return layer.is_input_grad() ? y : x; }
+  T* target() const { return layer.is_input_grad() ? x : y; }
 };
 
 struct Estimate {
@@ -37,19 +37,19 @@ struct Estimate {
 };
 
 template <typename T>
-using Runner = std::function<void(const Problem<T>&, const Workers&)>;
+using Runner = std::function<void(const ConvProblem<T>&, const Workers&)>;
 
 // How an algorithm reorders a forward pass's kernel once, for any images and workers. Only the
 // kernel's shape, the groups and the strides count.
 template <typename T>
 struct Packing {
   int64_t (*size)(const Layer&) = nullptr;  // null if it reads w as it is; 0 if it cannot serve
-  void (*pack)(const Problem<T>&, T* to) = nullptr;
+  void (*pack)(const ConvProblem<T>&, T* to) = nullptr;
   bool reads_plain = true;  // whether it still needs w
 };
 
 template <typename T>
-struct Algorithm {
+struct ConvAlgorithm {
   const char* name;
   const char* reorders;
   // Nothing if the algorithm cannot serve the layer.
@@ -64,17 +64,17 @@ struct Algorithm {
 };
 
 template <typename T>
-Algorithm<T> direct();
+ConvAlgorithm<T> direct();
 template <typename T>
-Algorithm<T> col2im();
+ConvAlgorithm<T> col2im();
 template <typename T>
-Algorithm<T> depthwise();
+ConvAlgorithm<T> depthwise();
 template <typename T>
-Algorithm<T> planar();
+ConvAlgorithm<T> planar();
 template <typename T>
-Algorithm<T> filter();
-Algorithm<float> winograd4();
-Algorithm<float> winograd3();
-Algorithm<float> winograd2();
+ConvAlgorithm<T> filter();
+ConvAlgorithm<float> winograd4();
+ConvAlgorithm<float> winograd3();
+ConvAlgorithm<float> winograd2();
 
 }  // namespace jaxops::cpu

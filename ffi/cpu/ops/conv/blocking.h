@@ -23,20 +23,20 @@ struct Split {
 
   // Cuts finer, as far as it can, until `others * parts` items share out evenly.
   void balance(int64_t others, int64_t workers) {
-    while (parts < ceil_div(size, multiple) && !shares_evenly(others * parts, workers)) ++parts;
+    while (parts < ceil_div(size, multiple) && !is_balanced(others * parts, workers)) ++parts;
   }
 };
 
 // Takes a flat index apart, from its fastest axis on.
-struct Digits {
+struct FlatIndex {
   int64_t rest;
 
-  int64_t take(int64_t count) { return std::exchange(rest, rest / count) % count; }
+  int64_t next_coordinate(int64_t count) { return std::exchange(rest, rest / count) % count; }
 };
 
 // Whether this many vectors are too many to stay in the second-level cache.
-inline bool is_far(const Layer& layer, double vectors) {
-  return vectors * kVectorBytes > double(layer.machine.caches.second) / 2;
+inline bool exceeds_l2(const Layer& layer, double vectors) {
+  return vectors * kVectorBytes > double(layer.machine.caches.l2) / 2;
 }
 
 // From the first group's channels `within` to the last's, in groups of `size`.
@@ -79,9 +79,9 @@ struct TargetBlocking {
           targets.size > 4 * kPanel<T>) {
         targets.balance(rows.parts * groups.parts, workers);
       }
-      if (!shares_evenly(items(), workers)) rows.parts = row_parts;
+      if (!is_balanced(items(), workers)) rows.parts = row_parts;
       rows.balance(columns(), workers);
-      if (shares_evenly(items(), workers) || targets.multiple == finest) return;
+      if (is_balanced(items(), workers) || targets.multiple == finest) return;
     }
   }
 
@@ -89,11 +89,11 @@ struct TargetBlocking {
   int64_t items() const { return rows.parts * columns(); }
   bool shares_kernel() const { return may_share && rows.parts > 2; }
 
-  struct Item {
+  struct WorkItem {
     Range rows, groups;
     int64_t target_part;
   };
-  Item operator[](int64_t item) const {
+  WorkItem operator[](int64_t item) const {
     return {rows[item / columns()], groups[item % columns() / targets.parts], item % targets.parts};
   }
 };

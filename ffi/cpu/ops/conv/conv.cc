@@ -13,7 +13,7 @@ namespace {
 
 // The result where there is nothing to sum.
 template <typename T>
-void apply_epilogue_to_zeros(const Problem<T>& problem) {
+void apply_epilogue_to_zeros(const ConvProblem<T>& problem) {
   const Layer& layer = problem.layer;
   const int64_t width = layer.output_channels, pixels = problem.images.output_pixels();
   if (!layer.channels_first)
@@ -28,22 +28,25 @@ void apply_epilogue_to_zeros(const Problem<T>& problem) {
 // Runs one member, and zeroes what the algorithm does not write: spare rows, or with nothing to
 // sum, the whole result.
 template <typename T>
-void run_member(const ConvOperands& call, const Layer& layer, const Images& images, int64_t member,
-                const Workers& workers, const Runner<T>& algorithm, const void* packed = nullptr) {
+void run_member(const ConvOperands& call, const Layer& layer, const ImageList& images,
+                int64_t member, const Workers& workers, const Runner<T>& algorithm,
+                const void* packed = nullptr) {
   const auto of = [&](const Tensor* tensor) { return member_of<T>(tensor, member, call.members); };
-  const Problem<T> problem{layer,
-                           images,
-                           of(call.x),
-                           of(call.w),
-                           of(call.y),
-                           {of(call.bias), of(call.residual), call.activation},
-                           static_cast<const T*>(packed)};
+  const ConvProblem<T> problem{layer,
+                               images,
+                               of(call.x),
+                               of(call.w),
+                               of(call.y),
+                               {of(call.bias), of(call.residual), call.activation},
+                               static_cast<const T*>(packed)};
   const int64_t size = call.result().shape.elements() / call.members;
   if (size == 0) return;
   const bool sums =
       layer.kernel_size() > 0 && images.input_pixels() > 0 && images.output_pixels() > 0;
-  const int64_t pixels = layer.backward() ? images.input_pixels() : images.output_pixels();
-  const int64_t written = !sums ? 0 : layer.sums_pixels() ? size : pixels * layer.target_channels();
+  const int64_t pixels = layer.is_input_grad() ? images.input_pixels() : images.output_pixels();
+  const int64_t written = !sums                    ? 0
+                          : layer.is_kernel_grad() ? size
+                                                   : pixels * layer.target_channels();
   clear(of(&call.result()) + written, (size - written) * sizeof(T), workers);
   if (sums) return algorithm(problem, workers);
   // oneDNN, which alone takes bfloat16, is given nothing that is empty.
@@ -63,10 +66,10 @@ Plan plan_members(const Layer& layer, int64_t members, const Context& context, M
                 member(index, own, choice->run);
               });
             },
-            layer.sums_pixels() ? "" : choice->reorders,
+            layer.is_kernel_grad() ? "" : choice->reorders,
             choice->estimate.workspace_bytes * std::min(members, workers.count()),
             choice->estimate.work_items * members};
-  if (context.asks && choice->estimate.reliable)
+  if (context.describe_only && choice->estimate.reliable)
     plan.work = layer.machine.itemise(choice->estimate.work);
   return plan;
 }
@@ -89,7 +92,7 @@ Plan plan_dense(const Call& raw, const Context& context) {
   return with_wide_type(call.type, [&](auto type) {
     using T = decltype(type);
     Plan plan = plan_members<T>(layer, call.members, context, member);
-    if (context.asks && call.channels_first) {
+    if (context.describe_only && call.channels_first) {
       plan.takes_as_given = is_faster_channels_first<T>(layer, call.members, context);
     }
     return plan;
@@ -100,12 +103,12 @@ Plan plan_dense(const Call& raw, const Context& context) {
 Plan plan_images(const VarConvCall& call, const Context& context,
                  std::optional<const float*> packed) {
   if (call.window.images == 0 && call.result().shape.elements() == 0) return {"direct", [] {}};
-  Layer upright = Layer::of(call, context);
-  upright.packed = packed.has_value();
-  const auto member = [call, upright, packed](int64_t index, const Workers& workers,
-                                              const auto& runner) {
-    Layer layer = upright;
-    Images images(call.window, {index, index + 1});
+  Layer unrotated = Layer::of(call, context);
+  unrotated.packed = packed.has_value();
+  const auto member = [call, unrotated, packed](int64_t index, const Workers& workers,
+                                                const auto& runner) {
+    Layer layer = unrotated;
+    ImageList images(call.window, {index, index + 1});
     if (layer.could_drop_width(images)) {
       layer.typical_input = {1, images.input_pixels() / images.size(), 1};
       layer.typical_output = {1, images.output_pixels() / images.size(), 1};
@@ -114,7 +117,7 @@ Plan plan_images(const VarConvCall& call, const Context& context,
     }
     run_member(call, layer, images, index, workers, runner, packed.value_or(nullptr));
   };
-  Layer planned = upright;
+  Layer planned = unrotated;
   if (planned.could_drop_width(planned.typical_images())) planned.drop_width();
   return with_wide_type(call.type, [&](auto type) {
     return plan_members<decltype(type)>(planned, call.members, context, member);

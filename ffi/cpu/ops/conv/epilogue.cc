@@ -5,7 +5,7 @@
 namespace jaxops::cpu {
 
 template <typename T>
-void Epilogue<T>::apply(const Span& span, const Wide<T>* sums, int64_t pitch) const {
+void Epilogue<T>::apply(const PixelRange& span, const Wide<T>* sums, int64_t pitch) const {
   const T* const biases = bias ? bias + span.channels.begin : nullptr;
   const T* const addends = residual;
   int64_t count = span.count, size = span.channels.size();
@@ -19,7 +19,7 @@ void Epilogue<T>::apply(const Span& span, const Wide<T>* sums, int64_t pitch) co
         auto value = load(row + i, lanes);
         if (biases) value += read(biases + i, lanes);
         if (addends) value += read(addends + at + i, lanes);
-        write(span.target + at + i, brisk_value(function, value), lanes);
+        write(span.target + at + i, fast_value(function, value), lanes);
       });
     }
   });
@@ -27,6 +27,6 @@ void Epilogue<T>::apply(const Span& span, const Wide<T>* sums, int64_t pitch) co
 
 template struct Epilogue<float>;
 template struct Epilogue<double>;
-template void Epilogue<BFloat16>::apply(const Span&, const float*, int64_t) const;
+template void Epilogue<BFloat16>::apply(const PixelRange&, const float*, int64_t) const;
 
 }  // namespace jaxops::cpu

@@ -24,26 +24,28 @@ struct Epilogue {
   Epilogue without_bias() const { return {nullptr, residual, activation}; }
 
   // Kernels apply the bias, the residual and a clamp to [low, high] in their registers. That
-  // serves relu and relu6, and leaves any other activation to `after_clamp`.
+  // serves relu and relu6, and leaves any other activation to `without_clamp`.
   bool clamps() const {
     return activation.kind == Activation::kRelu6 ||
            (activation.kind == Activation::kRelu && activation.alpha == 0);
   }
   float low() const { return clamps() ? 0 : -INFINITY; }
   float high() const { return activation.kind == Activation::kRelu6 ? 6 : INFINITY; }
-  Epilogue after_clamp() const { return {nullptr, nullptr, clamps() ? Activation{} : activation}; }
+  Epilogue without_clamp() const {
+    return {nullptr, nullptr, clamps() ? Activation{} : activation};
+  }
 
   // Where the sums go: `count` pixels of `target`, each of `width` channels, `step` apart.
-  struct Span {
+  struct PixelRange {
     T* target;
     int64_t width, first, count, step;
     Range channels;
   };
 
   // `sums` holds a row of the span's channels for each pixel, `pitch` apart.
-  void apply(const Span& span, const Wide<T>* sums, int64_t pitch) const;
+  void apply(const PixelRange& span, const Wide<T>* sums, int64_t pitch) const;
 
-  void apply_in_place(const Span& span) const {
+  void apply_in_place(const PixelRange& span) const {
     if (empty()) return;
     apply(span, span.target + span.first * span.width + span.channels.begin,
           span.step * span.width);

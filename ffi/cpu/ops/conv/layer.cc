@@ -30,7 +30,7 @@ void join_pixels(Layer& layer) {
 
 }  // namespace
 
-Layer Layer::as_given(const ConvCall& call, const Context& context) {
+Layer Layer::unsimplified(const ConvCall& call, const Context& context) {
   Layer layer = start_layer(call, context);
   layer.rank = call.rank;
   layer.window = call.window;
@@ -44,7 +44,7 @@ Layer Layer::as_given(const ConvCall& call, const Context& context) {
 }
 
 Layer Layer::of(const ConvCall& call, const Context& context) {
-  Layer layer = as_given(call, context);
+  Layer layer = unsimplified(call, context);
   join_pixels(layer);
   while (layer.could_drop_width(layer.typical_images())) layer.drop_width();
   return layer;

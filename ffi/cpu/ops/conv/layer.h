@@ -21,23 +21,23 @@ struct Layer {
   Machine machine;
 
   // `of` also joins and drops axes, where that makes longer lines.
-  static Layer as_given(const ConvCall& call, const Context& context);
+  static Layer unsimplified(const ConvCall& call, const Context& context);
   static Layer of(const ConvCall& call, const Context& context);
   static Layer of(const VarConvCall& call, const Context& context);
 
   // Kernels run along the last axis, so images one pixel wide are better seen lying down. A
   // ragged batch turns only as it runs, after its kernel is chosen, so volumes are left alone.
-  bool could_drop_width(const Images& of) const {
+  bool could_drop_width(const ImageList& of) const {
     return (ragged ? rank == 2 : rank > 1) && window[2] == 1 && of.one_wide();
   }
   void drop_width();
 
   // Forward and the kernel gradient slide over x, the "source", with y as the "target". The
   // input gradient slides over dy and makes dx.
-  bool backward() const { return direction == Direction::kInputGrad; }
-  bool sums_pixels() const { return direction == Direction::kKernelGrad; }
-  int64_t source_channels() const { return backward() ? output_channels : input_channels; }
-  int64_t target_channels() const { return backward() ? input_channels : output_channels; }
+  bool is_input_grad() const { return direction == Direction::kInputGrad; }
+  bool is_kernel_grad() const { return direction == Direction::kKernelGrad; }
+  int64_t source_channels() const { return is_input_grad() ? output_channels : input_channels; }
+  int64_t target_channels() const { return is_input_grad() ? input_channels : output_channels; }
   int64_t group_sources() const { return source_channels() / groups; }
   int64_t group_targets() const { return target_channels() / groups; }
 
@@ -49,7 +49,9 @@ struct Layer {
     return input_pixels() * double(input_channels) + output_pixels() * double(output_channels);
   }
   bool unit_strides() const { return strides == Spatial{1, 1, 1}; }
-  Images typical_images() const { return {images, typical_input, typical_output, typical_padding}; }
+  ImageList typical_images() const {
+    return {images, typical_input, typical_output, typical_padding};
+  }
 };
 
 }  // namespace jaxops::cpu

@@ -20,16 +20,16 @@ void convert(const From* from, To* to, int64_t size, const Workers& workers) {
 
 template <typename S>
 void run_widened(const Call& call, Call& wide, const Plan& plan, const Workers& workers) {
-  std::list<Scratch<float>> copies;
-  const auto room = [&](Tensor& tensor) {
+  std::list<ScratchBuffer<float>> copies;
+  const auto buffer = [&](Tensor& tensor) {
     tensor.data = copies.emplace_back(tensor.shape.elements()).data();
     return tensor.as<float>();
   };
   for (size_t i = 0; i < call.operands.size(); ++i) {
     const Tensor& given = call.operands[i];
-    convert(given.as<S>(), room(wide.operands[i]), given.shape.elements(), workers);
+    convert(given.as<S>(), buffer(wide.operands[i]), given.shape.elements(), workers);
   }
-  const float* result = room(wide.results[0]);
+  const float* result = buffer(wide.results[0]);
   plan.run();
   convert(result, call.results[0].as<S>(), call.results[0].shape.elements(), workers);
 }
@@ -41,12 +41,12 @@ template <typename T>
 void run_complex(const Tensor& kernel, Tensor& matrices, Direction direction, const Plan& plan,
                  const Workers& workers) {
   const int64_t width = matrices.shape.dim(-1), size = matrices.shape.elements();
-  const Scratch<T> room(size);
-  matrices.data = room.data();
+  const ScratchBuffer<T> buffer(size);
+  matrices.data = buffer.data();
   const auto for_weights = [&](auto body) {
     workers.for_cost(double(size)).for_ranges(size ? size / width / 2 : 0, 1, [&](Range rows) {
       for (int64_t row = rows.begin; row < rows.end; ++row) {
-        T *weights = kernel.as<T>() + row * width, *upper = &room[2 * row * width];
+        T *weights = kernel.as<T>() + row * width, *upper = &buffer[2 * row * width];
         for (int64_t i = 0; i < width; i += 2) body(weights + i, upper + i, upper + width + i);
       }
     });
@@ -69,24 +69,26 @@ void run_complex(const Tensor& kernel, Tensor& matrices, Direction direction, co
 
 }  // namespace
 
-Plan plan_widened(const Call& call, const Context& context, Planner real) {
+Plan plan_widened(const Call& call, const Context& context, Planner plan_real) {
   const auto wide = std::make_shared<Call>(call);
   int64_t bytes = 0;
   for (auto* tensors : {&wide->operands, &wide->results}) {
     for (Tensor& tensor : *tensors) tensor.type = DataType::kFloat32, bytes += tensor.bytes();
   }
-  const Plan inner = real(*wide, context);
+  const Plan inner = plan_real(*wide, context);
   Plan plan = inner;
   plan.run = [&call, &context, wide, inner] {
-    const bool brain = call.results[0].type == DataType::kBFloat16;
-    (brain ? run_widened<BFloat16> : run_widened<Float16>)(call, *wide, inner, context.workers);
+    const bool is_bfloat16 = call.results[0].type == DataType::kBFloat16;
+    (is_bfloat16 ? run_widened<BFloat16> : run_widened<Float16>)(call, *wide, inner,
+                                                                 context.workers);
   };
   plan.workspace_bytes += bytes;
   plan.takes_as_given = false;
   return plan;
 }
 
-Plan plan_complex(const Call& call, Direction direction, const Context& context, Planner real) {
+Plan plan_complex(const Call& call, Direction direction, const Context& context,
+                  Planner plan_real) {
   const DataType type = call.operands[0].type;
   const bool single = type == DataType::kComplex64, sums = direction == Direction::kKernelGrad;
   require(call.operands.size() >= 2 && call.results.size() == 1, "the call has ",
@@ -107,7 +109,7 @@ Plan plan_complex(const Call& call, Direction direction, const Context& context,
   Tensor& matrices = sums ? pairs->results[0] : pairs->operands[1];
   int64_t& inputs = matrices.shape[matrices.expect_floats("the kernel", 2).shape.rank() - 2];
   inputs = checked_product(inputs, 2);
-  const Plan inner = real(*pairs, context);
+  const Plan inner = plan_real(*pairs, context);
   Plan plan = inner;
   plan.run = [=, &kernel = sums ? call.results[0] : call.operands[1], &context, &matrices,
               alive = pairs] {

@@ -1,4 +1,5 @@
-// Runs a convolution of 16-bit or complex data as one of float32 or float64, which `real` plans.
+// Runs a convolution of 16-bit or complex data as one of float32 or float64, which `plan_real`
+// plans.
 #pragma once
 
 #include "ffi/common/calls/conv.h"
@@ -12,9 +13,9 @@ inline bool is_complex(const Call& call) {
 
 // On copies of the arrays. Lowering lets XLA make them instead, fused with its neighbours, so this
 // serves functions that were exported on a CPU with bfloat16 arithmetic.
-Plan plan_widened(const Call& call, const Context& context, Planner real);
+Plan plan_widened(const Call& call, const Context& context, Planner plan_real);
 
 // A complex channel is two real ones as it lies in memory, so only the kernel is copied.
-Plan plan_complex(const Call& call, Direction direction, const Context& context, Planner real);
+Plan plan_complex(const Call& call, Direction direction, const Context& context, Planner plan_real);
 
 }  // namespace jaxops::cpu

@@ -11,8 +11,8 @@ namespace {
 constexpr size_t kCachedChoices = 512;  // for each type; one that is oneDNN's holds its code
 
 template <typename T>
-std::vector<Algorithm<T>> algorithms() {
-  std::vector<Algorithm<T>> all;
+std::vector<ConvAlgorithm<T>> algorithms() {
+  std::vector<ConvAlgorithm<T>> all;
   if constexpr (!std::is_same_v<T, BFloat16>) {
     all = {direct<T>(), col2im<T>(), depthwise<T>(), planar<T>(), filter<T>()};
   }
@@ -29,7 +29,7 @@ LruCache<Choice<T>>& cache() {
   return instance;
 }
 
-const RegisterFact kCacheFact("plan_cache", [] {
+const RegisterInfo kCacheInfo("plan_cache", [] {
   const auto sum = [](auto count) {
     return std::to_string(count(cache<float>()) + count(cache<double>()) +
                           count(cache<BFloat16>()));
@@ -57,9 +57,9 @@ std::vector<int64_t> key_of(const Layer& layer, int64_t members, const Context& 
          members,
          context.workers.count(),
          forced - std::begin(kKernelNames),
-         caches.first,
-         caches.second,
-         caches.third};
+         caches.l1,
+         caches.l2,
+         caches.l3};
   for (const Spatial& values : {layer.typical_input, layer.typical_output, layer.typical_padding,
                                 layer.window, layer.strides, layer.dilation}) {
     key.insert(key.end(), values.begin(), values.end());
@@ -69,11 +69,11 @@ std::vector<int64_t> key_of(const Layer& layer, int64_t members, const Context& 
 
 // The algorithms that can serve the layer, best first.
 template <typename T>
-std::vector<std::pair<Algorithm<T>, Choice<T>>> rank(const Layer& layer, int64_t members,
-                                                     const Context& context) {
-  std::vector<std::pair<Algorithm<T>, Choice<T>>> found;
+std::vector<std::pair<ConvAlgorithm<T>, Choice<T>>> rank(const Layer& layer, int64_t members,
+                                                         const Context& context) {
+  std::vector<std::pair<ConvAlgorithm<T>, Choice<T>>> found;
   std::vector<std::pair<double, size_t>> order;
-  for (const Algorithm<T>& algorithm : algorithms<T>()) {
+  for (const ConvAlgorithm<T>& algorithm : algorithms<T>()) {
     const bool only_own = context.forced_kernel == "own" || layer.packed;
     if (only_own && algorithm.name == std::string_view("onednn")) continue;
     const auto estimate_for = [&](int64_t workers) {
@@ -82,16 +82,16 @@ std::vector<std::pair<Algorithm<T>, Choice<T>>> rank(const Layer& layer, int64_t
       if (estimate) estimate->work.add(Cost::kMemoryLine, bytes / kCacheLine);
       return estimate;
     };
-    const auto alone = estimate_for(1);
-    if (!alone) continue;
-    const double cycles = double(members) * layer.machine.cycles(alone->work);
+    const auto serial = estimate_for(1);
+    if (!serial) continue;
+    const double cycles = double(members) * layer.machine.cycles(serial->work);
     const Workers workers = context.workers.for_cost(cycles);
     const int64_t inner = workers.per_member(members).count();
-    const auto estimate = inner == 1 ? alone : estimate_for(inner);
+    const auto estimate = inner == 1 ? serial : estimate_for(inner);
     if (!estimate || (!estimate->reliable && context.forced_kernel != algorithm.name)) continue;
     const int64_t items = estimate->work_items;
-    const double waiting = items ? double(round_up(items, inner)) / double(items) : 1;
-    const double time = layer.machine.cycles(estimate->work) * waiting * algorithm.margin;
+    const double imbalance = items ? double(round_up(items, inner)) / double(items) : 1;
+    const double time = layer.machine.cycles(estimate->work) * imbalance * algorithm.margin;
     order.emplace_back(context.forced_kernel == algorithm.name ? -1 : time, found.size());
     found.push_back(
         {algorithm, {algorithm.name, algorithm.reorders, algorithm.run, *estimate, cycles}});
@@ -109,7 +109,7 @@ double cycles_of(const Layer& layer, int64_t members, const Context& context) {
 }
 
 // XLA's work around a call, on every value of x and y.
-double cycles_around(Cost kind, const Layer& layer, int64_t members) {
+double xla_cycles(Cost kind, const Layer& layer, int64_t members) {
   Work work;
   work.add(kind, double(members) * layer.values());
   return layer.machine.cycles(work);
@@ -117,9 +117,9 @@ double cycles_around(Cost kind, const Layer& layer, int64_t members) {
 
 }  // namespace
 
-const Algorithm<float>& algorithm_named(std::string_view name) {
+const ConvAlgorithm<float>& algorithm_named(std::string_view name) {
   static const auto& all = *new auto(algorithms<float>());
-  for (const Algorithm<float>& algorithm : all) {
+  for (const ConvAlgorithm<float>& algorithm : all) {
     if (algorithm.name == name) return algorithm;
   }
   fail("algorithm='", name, "' is unknown");
@@ -153,7 +153,7 @@ bool is_faster_channels_first(Layer layer, int64_t members, const Context& conte
        {Direction::kForward, Direction::kInputGrad, Direction::kKernelGrad}) {
     layer.direction = direction;
     layer.channels_first = false;
-    gain += cycles_of<T>(layer, members, context) + cycles_around(Cost::kTranspose, layer, members);
+    gain += cycles_of<T>(layer, members, context) + xla_cycles(Cost::kTranspose, layer, members);
     layer.channels_first = true;
     gain -= cycles_of<T>(layer, members, context);
   }
@@ -168,7 +168,7 @@ bool is_faster_in_bfloat16(const Layer& layer, int64_t members, const Context& c
     return bool(choose<BFloat16>(layer, members, context)->run);
   if (!context.forced_kernel.empty() || layer.machine.bfloat16_speed == 0) return false;
   return cycles_of<BFloat16>(layer, members, context) <
-         cycles_of<float>(layer, members, context) + cycles_around(Cost::kConvert, layer, members);
+         cycles_of<float>(layer, members, context) + xla_cycles(Cost::kConvert, layer, members);
 }
 
 }  // namespace jaxops::cpu

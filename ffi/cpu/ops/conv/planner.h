@@ -16,7 +16,7 @@ struct Choice {
 };
 
 // Throws if no algorithm has the name.
-const Algorithm<float>& algorithm_named(std::string_view name);
+const ConvAlgorithm<float>& algorithm_named(std::string_view name);
 
 // Remembered in a bounded cache.
 template <typename T>

@@ -14,7 +14,7 @@ int64_t tap_period(const Layer& layer, int axis) {
 
 }  // namespace
 
-Pass::Pass(const Layer& layer, const Images& images, const Spatial& first_tap)
+Subconv::Subconv(const Layer& layer, const ImageList& images, const Spatial& first_tap)
     : taps(layer.window),
       tap_step(layer.dilation),
       source_step(layer.strides),
@@ -23,7 +23,7 @@ Pass::Pass(const Layer& layer, const Images& images, const Spatial& first_tap)
       images_(images),
       kernel_first_{},
       kernel_step_{1, 1, 1} {
-  if (!layer.backward()) return;
+  if (!layer.is_input_grad()) return;
   std::swap(source_step, target_step);
   for (int axis = 0; axis < 3; ++axis) {
     const int64_t period = tap_period(layer, axis);
@@ -34,26 +34,27 @@ Pass::Pass(const Layer& layer, const Images& images, const Spatial& first_tap)
   }
 }
 
-Pass Pass::plane(const Spatial& first_tap) const {
-  Pass plane = *this;
+Subconv Subconv::subkernel(const Spatial& first_tap) const {
+  Subconv subkernel = *this;
   for (int axis = 0; axis < 3; ++axis) {
-    plane.taps[axis] = axis == 0 ? 1 : ceil_div(taps[axis] - first_tap[axis], source_step[axis]);
-    plane.tap_step[axis] *= source_step[axis];
-    plane.source_shift_[axis] = first_tap[axis] * tap_step[axis];
-    plane.kernel_first_[axis] += first_tap[axis] * kernel_step_[axis];
-    plane.kernel_step_[axis] *= source_step[axis];
+    subkernel.taps[axis] =
+        axis == 0 ? 1 : ceil_div(taps[axis] - first_tap[axis], source_step[axis]);
+    subkernel.tap_step[axis] *= source_step[axis];
+    subkernel.source_shift_[axis] = first_tap[axis] * tap_step[axis];
+    subkernel.kernel_first_[axis] += first_tap[axis] * kernel_step_[axis];
+    subkernel.kernel_step_[axis] *= source_step[axis];
   }
-  return plane;
+  return subkernel;
 }
 
-View Pass::view(const Image& image) const {
+SubconvView Subconv::view(const Image& image) const {
   const Spatial& padding = image.low_padding;
-  if (!layer_.backward()) {
+  if (!layer_.is_input_grad()) {
     return {image.output,      image.input, {-padding[0], -padding[1], -padding[2]},
             image.output,      {},          image.input_start,
             image.output_start};
   }
-  View view{{}, image.output, {}, image.input, {}, image.output_start, image.input_start};
+  SubconvView view{{}, image.output, {}, image.input, {}, image.output_start, image.input_start};
   for (int axis = 0; axis < 3; ++axis) {
     // The input that output 0 reaches through this pass's first tap.
     const int64_t reach = kernel_first_[axis] * layer_.dilation[axis] - padding[axis];
@@ -66,7 +67,7 @@ View Pass::view(const Image& image) const {
   return view;
 }
 
-int64_t Pass::kernel_tap(int64_t tap) const {
+int64_t Subconv::kernel_tap(int64_t tap) const {
   const Spatial at = tap_at(tap);
   int64_t index = 0;
   for (int axis = 0; axis < 3; ++axis) {
@@ -75,26 +76,27 @@ int64_t Pass::kernel_tap(int64_t tap) const {
   return index;
 }
 
-double Pass::real_share(int axis) const {
+double Subconv::valid_fraction(int axis) const {
   constexpr int64_t kSamples = 16;
-  const View first = view(0);
+  const SubconvView first = view(0);
   const int64_t samples = std::min(taps[axis], kSamples), count = first.count[axis];
-  int64_t real = 0;
+  int64_t valid = 0;
   for (int64_t i = 0; i < samples; ++i) {
     const int64_t origin = first.source_origin[axis] + i * taps[axis] / samples * tap_step[axis];
-    real += within(origin, source_step[axis], count, first.source_size[axis]).size();
+    valid += within(origin, source_step[axis], count, first.source_size[axis]).size();
   }
-  return double(real) / double(samples * count);
+  return double(valid) / double(samples * count);
 }
 
-Grid Pass::positions() const {
-  return Grid(images_, [&](const Image& image) { return view(image).count; });
+PositionGrid Subconv::positions() const {
+  return PositionGrid(images_, [&](const Image& image) { return view(image).count; });
 }
 
-void Pass::find_runs(const Grid& positions, Range range, std::vector<Run>& runs) const {
+void Subconv::find_runs(const PositionGrid& positions, Range range,
+                        std::vector<PixelRun>& runs) const {
   runs.clear();
   int64_t viewed = -1;
-  Run run{};
+  PixelRun run{};
   positions.for_runs(range, [&](int64_t image, const Spatial& at, int64_t length) {
     if (image != viewed) run.view = view(viewed = image);
     run.source = source_position(run.view, at);
@@ -106,16 +108,16 @@ void Pass::find_runs(const Grid& positions, Range range, std::vector<Run>& runs)
 
 Spatial count_phases(const Layer& layer) {
   Spatial phases{1, 1, 1};
-  for (int axis = 0; axis < 3 && layer.backward(); ++axis) {
+  for (int axis = 0; axis < 3 && layer.is_input_grad(); ++axis) {
     phases[axis] = std::min(layer.window[axis], tap_period(layer, axis));
   }
   return phases;
 }
 
-Estimate sum_over_passes(const Layer& layer,
-                         const std::function<Estimate(const Pass&, const Spatial&)>& estimate) {
+Estimate sum_over_subconvs(
+    const Layer& layer, const std::function<Estimate(const Subconv&, const Spatial&)>& estimate) {
   Estimate total;
-  const Images images = layer.typical_images();
+  const ImageList images = layer.typical_images();
   const Spatial phases = count_phases(layer);
   // Along an axis, the first few phases have one tap more than the others.
   for (int corner = 0; corner < 8; ++corner) {
@@ -127,10 +129,10 @@ Estimate sum_over_passes(const Layer& layer,
       copies *= double(corner >> axis & 1 ? longer : phases[axis] - longer);
     }
     if (copies == 0) continue;
-    const Pass pass(layer, images, first_tap);
-    const Spatial count = pass.view(0).count;
+    const Subconv subconv(layer, images, first_tap);
+    const Spatial count = subconv.view(0).count;
     if (volume(count) == 0) continue;
-    const Estimate one = estimate(pass, count);
+    const Estimate one = estimate(subconv, count);
     total.work.add(one.work, copies);
     total.work.add(Cost::kPass, copies);
     total.workspace_bytes = std::max(total.workspace_bytes, one.workspace_bytes);
@@ -140,28 +142,28 @@ Estimate sum_over_passes(const Layer& layer,
 }
 
 template <typename T>
-void for_passes(const Problem<T>& problem, const Workers& workers,
-                const std::function<void(const std::vector<Pass>&)>& run) {
+void for_subconvs(const ConvProblem<T>& problem, const Workers& workers,
+                  const std::function<void(const std::vector<Subconv>&)>& run) {
   const Layer& layer = problem.layer;
   const Spatial phases = count_phases(layer);
-  if (layer.backward() && phases != layer.strides) {
+  if (layer.is_input_grad() && phases != layer.strides) {
     clear(problem.x, problem.images.input_pixels() * layer.input_channels * sizeof(T), workers);
   }
   constexpr size_t kAtOnce = 16;
-  std::vector<Pass> passes;
+  std::vector<Subconv> subconvs;
   for (int64_t phase = 0; phase < volume(phases); ++phase) {
-    passes.emplace_back(
+    subconvs.emplace_back(
         layer, problem.images,
         Spatial{phase / phases[2] / phases[1], phase / phases[2] % phases[1], phase % phases[2]});
-    if (passes.size() < kAtOnce && phase + 1 < volume(phases)) continue;
-    run(passes);
-    passes.clear();
+    if (subconvs.size() < kAtOnce && phase + 1 < volume(phases)) continue;
+    run(subconvs);
+    subconvs.clear();
   }
 }
 
-template void for_passes(const Problem<float>&, const Workers&,
-                         const std::function<void(const std::vector<Pass>&)>&);
-template void for_passes(const Problem<double>&, const Workers&,
-                         const std::function<void(const std::vector<Pass>&)>&);
+template void for_subconvs(const ConvProblem<float>&, const Workers&,
+                           const std::function<void(const std::vector<Subconv>&)>&);
+template void for_subconvs(const ConvProblem<double>&, const Workers&,
+                           const std::function<void(const std::vector<Subconv>&)>&);
 
 }  // namespace jaxops::cpu

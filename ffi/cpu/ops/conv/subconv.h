@@ -14,7 +14,7 @@ namespace jaxops::cpu {
 
 // One image in a pass. Position p of `count` writes target_origin + p * target_step, and its
 // tap t reads source_origin + p * source_step + t * tap_step.
-struct View {
+struct SubconvView {
   Spatial count, source_size, source_origin, target_size, target_origin;
   int64_t source_start, target_start;
 
@@ -26,26 +26,26 @@ struct View {
 };
 
 // Consecutive positions along the last axis of one image.
-struct Run {
-  View view;
+struct PixelRun {
+  SubconvView view;
   Spatial source;  // where the first position's first tap reads
   int64_t target;  // the first position's pixel
   int64_t length;
 };
 
-class Pass {
+class Subconv {
  public:
   Spatial taps, tap_step, source_step, target_step;
 
   // `first_tap` names the input gradient's phase.
-  Pass(const Layer& layer, const Images& images, const Spatial& first_tap = {});
+  Subconv(const Layer& layer, const ImageList& images, const Spatial& first_tap = {});
 
   // The taps at one depth that lie whole strides from `first_tap`. They read a lattice of the
   // source as a window at stride 1 would.
-  Pass plane(const Spatial& first_tap) const;
+  Subconv subkernel(const Spatial& first_tap) const;
 
-  View view(const Image& image) const;
-  View view(int64_t image) const { return view(images_[image]); }
+  SubconvView view(const Image& image) const;
+  SubconvView view(int64_t image) const { return view(images_[image]); }
 
   Spatial tap_at(int64_t tap) const {
     return {tap / taps[2] / taps[1], tap / taps[2] % taps[1], tap % taps[2]};
@@ -55,7 +55,7 @@ class Pass {
   int64_t kernel_tap(int64_t tap) const;
 
   // Where a position's first tap reads, and where the position writes.
-  Spatial source_position(const View& view, const Spatial& at) const {
+  Spatial source_position(const SubconvView& view, const Spatial& at) const {
     Spatial position;
     for (int axis = 0; axis < 3; ++axis) {
       position[axis] =
@@ -63,7 +63,7 @@ class Pass {
     }
     return position;
   }
-  int64_t target_pixel(const View& view, const Spatial& at) const {
+  int64_t target_pixel(const SubconvView& view, const Spatial& at) const {
     int64_t pixel = 0;
     for (int axis = 0; axis < 3; ++axis) {
       pixel =
@@ -73,12 +73,12 @@ class Pass {
   }
 
   // The grid of all positions.
-  Grid positions() const;
+  PositionGrid positions() const;
   // Replaces `runs` with those of a range of that grid.
-  void find_runs(const Grid& positions, Range range, std::vector<Run>& runs) const;
+  void find_runs(const PositionGrid& positions, Range range, std::vector<PixelRun>& runs) const;
 
   // Up to `length` positions of a run, from its position `first` on.
-  Run stretch(Run run, int64_t first, int64_t length) const {
+  PixelRun sub_run(PixelRun run, int64_t first, int64_t length) const {
     run.source[2] += first * source_step[2];
     run.target += first * target_step[2];
     run.length = std::min(length, run.length - first);
@@ -87,8 +87,8 @@ class Pass {
 
   // Notes the source that is new to `lines` lines from this run on, through taps up to `last_tap`.
   template <typename T>
-  void expect_source(Lookahead& ahead, const T* source, Range channels, const Run& run,
-                     const Spatial& last_tap, int64_t lines = 1) const {
+  void prefetch_source(Prefetcher& prefetcher, const T* source, Range channels, const PixelRun& run,
+                       const Spatial& last_tap, int64_t lines = 1) const {
     const auto last = [&](int axis) { return run.source[axis] + last_tap[axis] * tap_step[axis]; };
     const int64_t width = layer_.source_channels(), first = not_negative(run.source[2]);
     const int64_t end =
@@ -98,23 +98,24 @@ class Pass {
     for (int64_t row = bottom - fresh + 1; row <= bottom && first < end; ++row) {
       const int64_t line = run.view.source_line(last(0), row);
       if (line < 0) continue;
-      ahead.add(source + (line + first) * width + channels.begin, channels.size(), end - first,
-                width);
+      prefetcher.add(source + (line + first) * width + channels.begin, channels.size(), end - first,
+                     width);
     }
   }
 
   template <typename T>
-  void expect_target(Lookahead& ahead, const T* target, Range channels, const Run& run) const {
+  void prefetch_target(Prefetcher& prefetcher, const T* target, Range channels,
+                       const PixelRun& run) const {
     const int64_t width = layer_.target_channels();
-    ahead.add(target + run.target * width + channels.begin, channels.size(), run.length,
-              target_step[2] * width);
+    prefetcher.add(target + run.target * width + channels.begin, channels.size(), run.length,
+                   target_step[2] * width);
   }
 
   // For estimates: the share of the first image's taps along an axis that do not read padding.
-  double real_share(int axis) const;
+  double valid_fraction(int axis) const;
 
   // Whether position n of the whole batch writes target pixel n.
-  bool fills_target() const { return target_step == Spatial{1, 1, 1}; }
+  bool has_contiguous_target() const { return target_step == Spatial{1, 1, 1}; }
   // Whether it also reads source pixel n and no other.
   bool is_pointwise() const {
     return layer_.taps() == 1 && layer_.unit_strides() && images_.aligned();
@@ -122,7 +123,7 @@ class Pass {
 
  private:
   const Layer& layer_;
-  const Images& images_;
+  const ImageList& images_;
   Spatial kernel_first_, kernel_step_;
   Spatial source_shift_{};  // of a plane, which shares its pass's views
 };
@@ -130,14 +131,14 @@ class Pass {
 // The input gradient's phases along each axis; 1 in the other directions.
 Spatial count_phases(const Layer& layer);
 
-// Sums `estimate(pass, count)` over the passes on typical images, each of `count` positions.
-Estimate sum_over_passes(const Layer& layer,
-                         const std::function<Estimate(const Pass&, const Spatial&)>& estimate);
+// Sums `estimate(subconv, count)` over the passes on typical images, each of `count` positions.
+Estimate sum_over_subconvs(const Layer& layer,
+                           const std::function<Estimate(const Subconv&, const Spatial&)>& estimate);
 
 // Runs the passes that make the problem's target, a few at a time, after clearing it if they
 // leave gaps.
 template <typename T>
-void for_passes(const Problem<T>& problem, const Workers& workers,
-                const std::function<void(const std::vector<Pass>&)>& run);
+void for_subconvs(const ConvProblem<T>& problem, const Workers& workers,
+                  const std::function<void(const std::vector<Subconv>&)>& run);
 
 }  // namespace jaxops::cpu

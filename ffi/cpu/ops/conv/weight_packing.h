@@ -11,7 +11,7 @@ namespace jaxops::cpu {
 
 // Some of a pass's taps, from some of a group's source channels to some of its target channels.
 struct KernelPart {
-  const Pass* pass;
+  const Subconv* subconv;
   Range taps;
   int64_t group;
   Range sources, targets;
@@ -24,13 +24,13 @@ struct TapMatrix {
   int64_t rows, columns, pitch;
   bool transposed;  // the rows are targets
 
-  TapMatrix(const Problem<T>& problem, const KernelPart& part, int64_t tap)
-      : pitch(problem.layer.output_channels), transposed(problem.layer.backward()) {
+  TapMatrix(const ConvProblem<T>& problem, const KernelPart& part, int64_t tap)
+      : pitch(problem.layer.output_channels), transposed(problem.layer.is_input_grad()) {
     const Layer& layer = problem.layer;
     const Range inputs = transposed ? part.targets : part.sources;
     const Range outputs = transposed ? part.sources : part.targets;
     const int64_t row =
-        part.pass->kernel_tap(tap) * (layer.input_channels / layer.groups) + inputs.begin;
+        part.subconv->kernel_tap(tap) * (layer.input_channels / layer.groups) + inputs.begin;
     data = problem.w + row * pitch + part.group * (pitch / layer.groups) + outputs.begin;
     rows = inputs.size();
     columns = outputs.size();
@@ -43,10 +43,11 @@ struct TapMatrix {
 };
 
 template <typename T>
-void expect_kernel(Lookahead& ahead, const Problem<T>& problem, const KernelPart& part) {
+void prefetch_kernel(Prefetcher& prefetcher, const ConvProblem<T>& problem,
+                     const KernelPart& part) {
   for (int64_t tap = part.taps.begin; tap < part.taps.end; ++tap) {
     const TapMatrix<T> matrix(problem, part, tap);
-    ahead.add(matrix.data, matrix.columns, matrix.rows, matrix.pitch);
+    prefetcher.add(matrix.data, matrix.columns, matrix.rows, matrix.pitch);
   }
 }
 
@@ -64,10 +65,10 @@ struct PackedMatrices {
     found.data += column / kPanel<T> * found.panel_step + row * found.depth_step;
     return found;
   }
-  void expect(Lookahead& ahead, int64_t matrix, Range rows, Range within) const {
+  void enqueue_prefetch(Prefetcher& prefetcher, int64_t matrix, Range rows, Range within) const {
     const RightMatrix<T> first = part(matrix, rows.begin, within.begin);
-    ahead.add(first.data, rows.size() * first.depth_step, ceil_div(within.size(), kPanel<T>),
-              first.panel_step);
+    prefetcher.add(first.data, rows.size() * first.depth_step, ceil_div(within.size(), kPanel<T>),
+                   first.panel_step);
   }
 };
 
@@ -78,7 +79,7 @@ class KernelBlocks {
   using Locate = std::function<KernelPart(int64_t block)>;
   using Pack = std::function<void(const KernelPart&, T* to)>;
 
-  KernelBlocks(const Problem<T>& problem, int64_t blocks, int64_t block_size, bool shared,
+  KernelBlocks(const ConvProblem<T>& problem, int64_t blocks, int64_t block_size, bool shared,
                const Workers& workers, Locate locate, Pack pack)
       : problem_(problem),
         blocks_(blocks),
@@ -96,24 +97,24 @@ class KernelBlocks {
   // The room that a worker passes to `get`.
   int64_t private_size() const { return shared_ ? 0 : block_size_; }
 
-  // Blocks on demand mean few pixels, so the memory to wait for is the next block's: `ahead`
+  // Blocks on demand mean few pixels, so the memory to wait for is the next block's: `prefetcher`
   // turns to that, over the `products` that this one will serve.
-  const T* get(int64_t block, T* room, Lookahead& ahead, int64_t products) const {
+  const T* get(int64_t block, T* buffer, Prefetcher& prefetcher, int64_t products) const {
     if (shared_) return data_.data() + block * block_size_;
-    pack_(locate_(block), room);
-    ahead.clear();
-    if (block + 1 < blocks_) expect_kernel(ahead, problem_, locate_(block + 1));
-    ahead.pace(products);
-    return room;
+    pack_(locate_(block), buffer);
+    prefetcher.clear();
+    if (block + 1 < blocks_) prefetch_kernel(prefetcher, problem_, locate_(block + 1));
+    prefetcher.pace(products);
+    return buffer;
   }
 
  private:
-  const Problem<T>& problem_;
+  const ConvProblem<T>& problem_;
   int64_t blocks_, block_size_;
   bool shared_;
   Locate locate_;
   Pack pack_;
-  Scratch<T> data_;
+  ScratchBuffer<T> data_;
 };
 
 }  // namespace jaxops::cpu

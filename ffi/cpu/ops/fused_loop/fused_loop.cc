@@ -64,9 +64,9 @@ void run_ragged(const FusedLoopCall& loop, const TileLayout& layout, const Worke
   const std::vector<int64_t> starts = slice_starts(loop);
   const int64_t parts = workers.pieces(ceil_div(loop.rows, layout.rows));
   const int64_t slices = loop.slices.elements(), results = int64_t(loop.results.size());
-  const Scratch<float> set_aside(parts * results, loop.columns);
-  const auto aside = [&](int64_t part, int64_t i) {
-    return &set_aside[(part * results + i) * loop.columns];
+  const ScratchBuffer<float> carried_sums(parts * results, loop.columns);
+  const auto carried = [&](int64_t part, int64_t i) {
+    return &carried_sums[(part * results + i) * loop.columns];
   };
   const auto place = [&](int64_t slice, int64_t i) {
     const auto& result = loop.results[i];
@@ -86,7 +86,7 @@ void run_ragged(const FusedLoopCall& loop, const TileLayout& layout, const Worke
     std::vector<float*> targets(results);
     for (int64_t slice = own - (starts[own] > rows.begin); slice < end; ++slice) {
       for (int64_t i = 0; i < results; ++i) {
-        targets[i] = slice < own && !loop.results[i].has_rows ? aside(part, i) : place(slice, i);
+        targets[i] = slice < own && !loop.results[i].has_rows ? carried(part, i) : place(slice, i);
       }
       runner.run(slice,
                  {std::max(starts[slice], rows.begin), std::min(starts[slice + 1], rows.end)},
@@ -97,14 +97,14 @@ void run_ragged(const FusedLoopCall& loop, const TileLayout& layout, const Worke
     const int64_t first = rows_of(part).begin, own = first_from(first);
     for (int64_t i = 0; starts[own] > first && i < results; ++i) {
       const auto& result = loop.results[i];
-      if (!result.has_rows) accumulate(place(own - 1, i), aside(part, i), result.slice_size());
+      if (!result.has_rows) accumulate(place(own - 1, i), carried(part, i), result.slice_size());
     }
   }
 }
 
 Plan plan(const Call& call, const Context& context) {
   const FusedLoopCall loop(call);
-  const TileLayout layout(loop, Machine::of(context).caches.first);
+  const TileLayout layout(loop, Machine::of(context).caches.l1);
   const double size = double((loop.areas ? 1 : loop.slices.elements()) * loop.rows * loop.columns);
   const Workers workers = context.workers.for_cost(size * (0.5 + 0.15 * double(loop.steps.size())));
   return {"vector",

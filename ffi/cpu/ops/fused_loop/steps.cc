@@ -8,7 +8,7 @@ namespace {
 
 using Loop = FusedLoopCall;
 
-JAXOPS_INLINE Floats truth(Mask<Floats> holds) { return holds ? splat(1.0f) : Floats{}; }
+JAXOPS_INLINE Floats to_float(Mask<Floats> holds) { return holds ? splat(1.0f) : Floats{}; }
 
 // Unused inputs are loaded only in name: the compiler drops them.
 template <Loop::Operation kOperation>
@@ -29,13 +29,13 @@ JAXOPS_INLINE Floats compute(Floats a, Floats b, Floats c, Floats d) {
     case Loop::kMinimum:
       return minimum_of(a, b);
     case Loop::kLess:
-      return truth(a < b);
+      return to_float(a < b);
     case Loop::kLessEqual:
-      return truth(a <= b);
+      return to_float(a <= b);
     case Loop::kEqual:
-      return truth(a == b);
+      return to_float(a == b);
     case Loop::kNotEqual:
-      return truth(a != b);
+      return to_float(a != b);
     case Loop::kWhere:
       return a != 0 ? b : c;
     case Loop::kNegative:

@@ -8,7 +8,7 @@ namespace jaxops::cpu {
 namespace {
 
 constexpr int64_t kFloatLanes = kLanes<float>, kLineValues = 16;
-constexpr int64_t kBlockColumns = FusedLoopCall::kMostRaggedColumns;  // which are one block
+constexpr int64_t kBlockColumns = FusedLoopCall::kMaxRaggedColumns;  // which are one block
 // Float32 sums take this many tiles, and then move into float64 ones.
 constexpr int64_t kTilesPerSum = 64;
 
@@ -32,10 +32,10 @@ float sum_of(const float* values, int64_t size) {
 
 }  // namespace
 
-TileLayout::TileLayout(const FusedLoopCall& loop, int64_t first_cache_bytes)
+TileLayout::TileLayout(const FusedLoopCall& loop, int64_t l1_bytes)
     : slot(loop.values()), written(loop.values(), -1) {
   const int first_step = loop.values() - int(loop.steps.size());
-  std::vector<int> last_use(loop.values()), vacant;
+  std::vector<int> last_use(loop.values()), free_slots;
   for (int value = first_step; value < loop.values(); ++value) {
     for (const int input : loop.steps[value - first_step].inputs) last_use[input] = value;
   }
@@ -52,16 +52,16 @@ TileLayout::TileLayout(const FusedLoopCall& loop, int64_t first_cache_bytes)
     if (value >= first_step) {
       for (const int input : loop.steps[value - first_step].inputs) {
         if (input < first_step || last_use[input] != value) continue;
-        vacant.push_back(slot[input]);
+        free_slots.push_back(slot[input]);
         last_use[input] = 0;
       }
     }
-    slot[value] = vacant.empty() ? slots++ : vacant.back();
-    if (!vacant.empty()) vacant.pop_back();
+    slot[value] = free_slots.empty() ? slots++ : free_slots.back();
+    if (!free_slots.empty()) free_slots.pop_back();
   }
 
   const int64_t arrays = slots + int64_t(loop.results.size());
-  const int64_t room = std::clamp<int64_t>(first_cache_bytes * 3 / 4 / 4 / arrays, 256, 1024);
+  const int64_t room = std::clamp<int64_t>(l1_bytes * 3 / 4 / 4 / arrays, 256, 1024);
   block_columns = round_up(ceil_div(loop.columns, ceil_div(loop.columns, kBlockColumns)), 16);
   block_columns = std::min(block_columns, loop.columns);
   columns =
@@ -87,12 +87,13 @@ TileRunner::TileRunner(const FusedLoopCall& loop, const TileLayout& layout)
       totals_(loop.results.size(), layout.block_columns),
       sources_(loop.operands.size()),
       values_(loop.values()),
-      spread_from_(loop.operands.size()) {
+      broadcast_from_(loop.operands.size()) {
   float* next = scratch_.data() + layout.slots * layout.size();
   const auto take_if = [&](bool needed) {
     return needed ? std::exchange(next, next + layout.span()) : nullptr;
   };
-  for (const Array& operand : loop.operands) spreads_.push_back(take_if(is_column_vector(operand)));
+  for (const Array& operand : loop.operands)
+    broadcasts_.push_back(take_if(is_column_vector(operand)));
   for (const Array& result : loop.results) sums_.push_back(take_if(!result.has_rows));
   for (int value = 0; value < loop.values(); ++value) values_[value] = slot_of(value);
   for (size_t i = 0; i < loop.constants.size(); ++i) {
@@ -107,10 +108,10 @@ void TileRunner::begin_block(int64_t slice, Range columns) {
     sources_[i] = loop_.slice_of(operand, slice);
     if (operand.has_rows) continue;
     const float* const first = sources_[i] + (operand.has_columns ? columns.begin : 0);
-    if (std::exchange(spread_from_[i], first) == first) continue;
+    if (std::exchange(broadcast_from_[i], first) == first) continue;
     if (!operand.has_columns) fill(slot_of(i), *first, layout_.size());
     for (int64_t row = 0; operand.has_columns && row < layout_.rows; ++row) {
-      copy(spreads_[i] + row * columns.size(), first, columns.size());
+      copy(broadcasts_[i] + row * columns.size(), first, columns.size());
     }
   }
   for (size_t i = 0; i < sums_.size(); ++i) {
@@ -120,18 +121,18 @@ void TileRunner::begin_block(int64_t slice, Range columns) {
   }
 }
 
-void TileRunner::load(const Tile& tile) {
-  upcoming_.clear();
+void TileRunner::load(const LoopTile& tile) {
+  next_tiles_.clear();
   for (const Array& operand : loop_.operands) {
     const int i = operand.value;
     if (operand.is_full()) {
       values_[i] = sources_[i] + tile.offset;
-      upcoming_.push_back(values_[i] + tile.size());
+      next_tiles_.push_back(values_[i] + tile.size());
       if (tile.size() % kFloatLanes == 0) continue;
       copy(slot_of(i), values_[i], tile.size());
       values_[i] = slot_of(i);
     } else if (operand.has_columns) {
-      values_[i] = spreads_[i] + tile.within;
+      values_[i] = broadcasts_[i] + tile.within;
     } else if (operand.has_rows && tile.within == 0) {
       float* const to = slot_of(i);
       for (int64_t row = 0; row < tile.rows; ++row) {
@@ -144,17 +145,17 @@ void TileRunner::load(const Tile& tile) {
   }
 }
 
-void TileRunner::compute(const Tile& tile, float* const* targets) {
+void TileRunner::compute(const LoopTile& tile, float* const* targets) {
   const int64_t size = round_up(tile.size(), kFloatLanes), steps = int64_t(kernels_.size());
   if (steps == 0) return;
   for (size_t i = 0; i < loop_.results.size(); ++i) {
-    if (loop_.results[i].is_full()) upcoming_.push_back(targets[i] + tile.offset + tile.size());
+    if (loop_.results[i].is_full()) next_tiles_.push_back(targets[i] + tile.offset + tile.size());
   }
   // Most steps touch no new memory, so each fetches its share of the next tile meanwhile.
   const int64_t share = round_up(ceil_div(size, steps), kLineValues);
   int value = loop_.values() - int(steps);
   for (int64_t i = 0; i < steps; ++i, ++value) {
-    for (const float* array : upcoming_) {
+    for (const float* array : next_tiles_) {
       for (int64_t at = i * share; at < std::min(size, (i + 1) * share); at += kLineValues) {
         prefetch(array, at);
       }
@@ -167,7 +168,7 @@ void TileRunner::compute(const Tile& tile, float* const* targets) {
   }
 }
 
-void TileRunner::finish(const Tile& tile, float* const* targets) {
+void TileRunner::finish(const LoopTile& tile, float* const* targets) {
   for (size_t i = 0; i < loop_.results.size(); ++i) {
     const Array& result = loop_.results[i];
     const float* const values = values_[result.value];
@@ -189,7 +190,7 @@ void TileRunner::finish(const Tile& tile, float* const* targets) {
   }
 }
 
-void TileRunner::settle_sums(int64_t columns) {
+void TileRunner::flush_sums(int64_t columns) {
   for (size_t i = 0; i < sums_.size(); ++i) {
     if (!sums_[i]) continue;
     float* const sums = sums_[i];
@@ -216,22 +217,22 @@ void TileRunner::write_sums(Range columns, float* const* targets) {
 
 void TileRunner::run(int64_t slice, Range rows, Range columns, float* const* targets) {
   begin_block(slice, columns);
-  int64_t unsettled = 0;
+  int64_t unflushed = 0;
   for (int64_t row = rows.begin; row < rows.end; row += layout_.rows) {
     for (int64_t column = columns.begin; column < columns.end; column += layout_.columns) {
-      const Tile tile{row,
-                      column,
-                      std::min(layout_.rows, rows.end - row),
-                      std::min(layout_.columns, columns.end - column),
-                      row * loop_.columns + column,
-                      column - columns.begin};
+      const LoopTile tile{row,
+                          column,
+                          std::min(layout_.rows, rows.end - row),
+                          std::min(layout_.columns, columns.end - column),
+                          row * loop_.columns + column,
+                          column - columns.begin};
       load(tile);
       compute(tile, targets);
       finish(tile, targets);
     }
-    if (++unsettled == kTilesPerSum || row + layout_.rows >= rows.end) {
-      settle_sums(columns.size());
-      unsettled = 0;
+    if (++unflushed == kTilesPerSum || row + layout_.rows >= rows.end) {
+      flush_sums(columns.size());
+      unflushed = 0;
     }
   }
   write_sums(columns, targets);

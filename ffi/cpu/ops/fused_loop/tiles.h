@@ -20,7 +20,7 @@ struct TileLayout {
   std::vector<int> written;  // by value: the result into which its step writes, or -1
   int slots = 0;
 
-  TileLayout(const FusedLoopCall& loop, int64_t first_cache_bytes);
+  TileLayout(const FusedLoopCall& loop, int64_t l1_bytes);
 
   // The values in a tile, and in a tile's rows across a block. Both are whole cache lines.
   int64_t size() const { return round_up(rows * columns, 16); }
@@ -37,7 +37,7 @@ class TileRunner {
   void run(int64_t slice, Range rows, Range columns, float* const* targets);
 
  private:
-  struct Tile {
+  struct LoopTile {
     int64_t row, column, rows, columns;
     int64_t offset, within;  // from the slice's start, and from the block's first column
 
@@ -46,21 +46,21 @@ class TileRunner {
 
   float* slot_of(int value) const { return scratch_.data() + layout_.slot[value] * layout_.size(); }
   void begin_block(int64_t slice, Range columns);
-  void load(const Tile& tile);
-  void compute(const Tile& tile, float* const* targets);
-  void finish(const Tile& tile, float* const* targets);
-  void settle_sums(int64_t columns);
+  void load(const LoopTile& tile);
+  void compute(const LoopTile& tile, float* const* targets);
+  void finish(const LoopTile& tile, float* const* targets);
+  void flush_sums(int64_t columns);
   void write_sums(Range columns, float* const* targets);
 
   const FusedLoopCall& loop_;
   const TileLayout& layout_;
-  Scratch<float> scratch_;
-  Scratch<double> totals_;                      // (results, block_columns)
+  ScratchBuffer<float> scratch_;
+  ScratchBuffer<double> totals_;                // (results, block_columns)
   std::vector<const float*> sources_, values_;  // each operand's slice, and each value's tile
-  std::vector<const float*> spread_from_;       // what each broadcast operand's copy now holds
-  std::vector<float*> spreads_, sums_;          // by operand and by result, `span` long or null
+  std::vector<const float*> broadcast_from_;    // what each broadcast operand's copy now holds
+  std::vector<float*> broadcasts_, sums_;       // by operand and by result, `span` long or null
   std::vector<StepKernel> kernels_;
-  std::vector<const float*> upcoming_;  // the next tile of each full array
+  std::vector<const float*> next_tiles_;  // the next tile of each full array
 };
 
 }  // namespace jaxops::cpu

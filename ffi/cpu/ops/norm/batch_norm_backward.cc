@@ -7,10 +7,10 @@ namespace jaxops::cpu::norm {
 namespace {
 
 template <typename S, typename Function>
-void chunk_sums(const BatchNormSumsCall& call, const Chunk chunk, const Function function,
+void chunk_sums(const BatchNormSumsCall& call, const RowChunk chunk, const Function function,
                 Wide<S>* plain, Wide<S>* centred) {
   using T = Wide<S>;
-  const Affine<T> affine(call, chunk);
+  const ChannelAffine<T> affine(call, chunk);
   const int64_t channels = call.channels;
   const S *dy = call.dy->as<S>(), *x = call.x->as<S>();
   const S* kept = call.kept ? call.kept->as<S>() : nullptr;
@@ -31,10 +31,10 @@ void chunk_sums(const BatchNormSumsCall& call, const Chunk chunk, const Function
         const Vec<T> value = read(x + at, lanes), z = normalise(value);
         Vec<T> saved = kept ? read(kept + at, lanes) : function.saved(z);
         if (kept && !kept_output) saved += z;
-        const Vec<T> sloped = function.gradient(read(dy + at, lanes), saved);
-        if (kept) write(dz + at, sloped, lanes);
-        sum += sloped;
-        product += sloped * (value - normalise.mean);
+        const Vec<T> local_dz = function.gradient(read(dy + at, lanes), saved);
+        if (kept) write(dz + at, local_dz, lanes);
+        sum += local_dz;
+        product += local_dz * (value - normalise.mean);
       }
       store(plain + c, load(plain + c) + sum);
       store(centred + c, load(centred + c) + product);
@@ -48,7 +48,7 @@ Plan plan_sums(const Call& raw, const Context& context) {
             with_storage_type(call.type, [&](auto type) {
               using S = decltype(type);
               using T = Wide<S>;
-              const auto add = [&](const Chunk& chunk, T* plain, T* centred) {
+              const auto add = [&](const RowChunk& chunk, T* plain, T* centred) {
                 with_activation<T>(call.activation, [&](auto function) {
                   chunk_sums<S>(call, chunk, function, plain, centred);
                 });
@@ -59,9 +59,9 @@ Plan plan_sums(const Call& raw, const Context& context) {
 }
 
 template <typename S, typename Function>
-void input_gradient(const BatchNormGradCall& call, const Chunk chunk, const Function function) {
+void input_gradient(const BatchNormGradCall& call, const RowChunk chunk, const Function function) {
   using T = Wide<S>;
-  const Affine<T> affine(call, chunk);
+  const ChannelAffine<T> affine(call, chunk);
   const int64_t channels = call.channels;
   const bool coupled = call.coupled;
   const T* shift = call.shift->as<T>() + chunk.owner * channels;
@@ -86,7 +86,7 @@ void input_gradient(const BatchNormGradCall& call, const Chunk chunk, const Func
 Plan plan_gradient(const Call& raw, const Context& context) {
   const BatchNormGradCall call(raw);
   return {"vector", [call, workers = workers_for(call, context.workers, 3)] {
-            Chunks(call).for_each(workers, {call.dx}, [&](int64_t, const Chunk& chunk) {
+            RowChunks(call).for_each(workers, {call.dx}, [&](int64_t, const RowChunk& chunk) {
               with_storage_type(call.type, [&](auto type) {
                 using S = decltype(type);
                 with_activation<Wide<S>>(call.activation, [&](auto function) {

@@ -7,17 +7,17 @@ namespace {
 
 // A typical value of a chunk, its mean less that value, and its sum of squared deviations.
 template <typename T>
-struct Moments {
+struct ChunkMoments {
   T *pivot, *mean, *squares;
 
-  Moments(const Scratch<T>& all, int64_t chunk, int64_t pitch)
+  ChunkMoments(const ScratchBuffer<T>& all, int64_t chunk, int64_t pitch)
       : pivot(all.data() + 3 * chunk * pitch), mean(pivot + pitch), squares(mean + pitch) {}
 };
 
 // Welford's update, a group of rows at a time. Relative to the pivot, the running mean keeps its
 // digits however far the data is from zero.
 template <typename S>
-void chunk_moments(const S* x, int64_t channels, Range rows, const Moments<Wide<S>> found) {
+void chunk_moments(const S* x, int64_t channels, Range rows, const ChunkMoments<Wide<S>> found) {
   using T = Wide<S>;
   for_vectors<T>(channels, [&](int64_t c, auto lanes) JAXOPS_LAMBDA {
     const auto at = [&](int64_t row) JAXOPS_LAMBDA { return read(x + row * channels + c, lanes); };
@@ -48,10 +48,10 @@ void chunk_moments(const S* x, int64_t channels, Range rows, const Moments<Wide<
 template <typename S>
 void moments(const MomentsCall& norm, const Workers& workers) {
   using T = Wide<S>;
-  const Chunks chunks(norm);
+  const RowChunks chunks(norm);
   const int64_t pitch = round_up(norm.channels, 64 / sizeof(T));
-  const Scratch<T> partial(chunks.count(), 3, pitch), counts(chunks.count());
-  chunks.for_each(workers, {}, [&](int64_t i, const Chunk& chunk) {
+  const ScratchBuffer<T> partial(chunks.count(), 3, pitch), counts(chunks.count());
+  chunks.for_each(workers, {}, [&](int64_t i, const RowChunk& chunk) {
     chunk_moments(norm.x->as<S>(), norm.channels, chunk.real, {partial, i, pitch});
     counts[i] = T(chunk.real.size());
   });
@@ -59,16 +59,16 @@ void moments(const MomentsCall& norm, const Workers& workers) {
     const T rows = T(norm.real_rows ? norm.real_rows[sample] : norm.rows);
     for_vectors<T>(norm.channels, [&](int64_t c, auto lanes) {
       const auto above = [&](Vec<T> level, int64_t i) {
-        const Moments<T> chunk(partial, i, pitch);
+        const ChunkMoments<T> chunk(partial, i, pitch);
         return load(chunk.pivot + c) - level + load(chunk.mean + c);
       };
       const auto mean_above = [&](Vec<T> level) {
-        return sum_in_runs(own, [&](int64_t i) { return above(level, i) * (counts[i] / rows); });
+        return blocked_sum(own, [&](int64_t i) { return above(level, i) * (counts[i] / rows); });
       };
       const Vec<T> rough = mean_above(Vec<T>{}), rest = mean_above(rough);
-      const Vec<T> squares = sum_in_runs(own, [&](int64_t i) {
+      const Vec<T> squares = blocked_sum(own, [&](int64_t i) {
         const Vec<T> apart = above(rough, i) - rest;
-        return load(Moments<T>(partial, i, pitch).squares + c) + apart * apart * counts[i];
+        return load(ChunkMoments<T>(partial, i, pitch).squares + c) + apart * apart * counts[i];
       });
       store(norm.mean->as<T>() + sample * norm.channels + c, rough + rest, lanes);
       store(norm.squares->as<T>() + sample * norm.channels + c, max(Vec<T>{}, squares), lanes);
@@ -85,9 +85,9 @@ Plan plan_moments(const Call& raw, const Context& context) {
 }
 
 template <typename S, typename Function>
-void apply(const BatchNormCall& call, const Chunk chunk, const Function function) {
+void apply(const BatchNormCall& call, const RowChunk chunk, const Function function) {
   using T = Wide<S>;
-  const Affine<T> affine(call, chunk);
+  const ChannelAffine<T> affine(call, chunk);
   const int64_t channels = call.channels;
   const S *x = call.x->as<S>(), *residual = call.residual ? call.residual->as<S>() : nullptr;
   S* y = call.y->as<S>();
@@ -104,7 +104,7 @@ void apply(const BatchNormCall& call, const Chunk chunk, const Function function
 Plan plan_apply(const Call& raw, const Context& context) {
   const BatchNormCall call(raw);
   return {"vector", [call, workers = workers_for(call, context.workers, call.residual ? 3 : 2)] {
-            Chunks(call).for_each(workers, {call.y}, [&](int64_t, const Chunk& chunk) {
+            RowChunks(call).for_each(workers, {call.y}, [&](int64_t, const RowChunk& chunk) {
               with_storage_type(call.type, [&](auto type) {
                 using S = decltype(type);
                 with_activation<Wide<S>>(call.activation,

@@ -5,7 +5,7 @@
 
 namespace jaxops::cpu::norm {
 
-Chunks::Chunks(const NormCall& call) : call_(call) {
+RowChunks::RowChunks(const NormCall& call) : call_(call) {
   if (call.channels == 0) return;
   // Long enough to dwarf a chunk's partial sums, and short enough to sum in float32.
   const int64_t most = std::clamp<int64_t>(32768 / call.channels, 32, 1024);
@@ -33,8 +33,8 @@ Chunks::Chunks(const NormCall& call) : call_(call) {
   }
 }
 
-void Chunks::for_each(const Workers& workers, Written written,
-                      const std::function<void(int64_t, const Chunk&)>& body) const {
+void RowChunks::for_each(const Workers& workers, Written written,
+                         const std::function<void(int64_t, const RowChunk&)>& body) const {
   const int64_t bytes = call_.channels * size_of(call_.type);
   workers.for_ranges(count() + int64_t(spare_.size()), 1, [&](Range range) {
     for (int64_t i = range.begin; i < std::min(range.end, count()); ++i) body(i, chunks_[i]);
@@ -47,8 +47,8 @@ void Chunks::for_each(const Workers& workers, Written written,
   });
 }
 
-void Chunks::for_owners(const Workers& workers,
-                        const std::function<void(int64_t, Range)>& merge) const {
+void RowChunks::for_owners(const Workers& workers,
+                           const std::function<void(int64_t, Range)>& merge) const {
   workers.for_cost(2.0 * double(count() * call_.channels))
       .for_ranges(int64_t(first_of_owner_.size()) - 1, 1, [&](Range owners) {
         for (int64_t owner = owners.begin; owner < owners.end; ++owner) {

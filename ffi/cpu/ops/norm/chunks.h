@@ -11,7 +11,7 @@ namespace jaxops::cpu::norm {
 
 // Neighbouring rows, counted from the tensor's first. Their owner is the member, or the image,
 // whose row of the per-channel tensors they share.
-struct Chunk {
+struct RowChunk {
   int64_t owner;
   Range real;
 };
@@ -20,23 +20,22 @@ struct Chunk {
 using Written = std::initializer_list<const Tensor*>;
 
 // The cuts depend on the sizes alone, so sums are the same on any number of workers.
-class Chunks {
+class RowChunks {
  public:
-  explicit Chunks(const NormCall& call);
+  explicit RowChunks(const NormCall& call);
 
   int64_t count() const { return int64_t(chunks_.size()); }
-  const Chunk& operator[](int64_t index) const { return chunks_[index]; }
 
   // Runs `body(index, chunk)` on every chunk, and zeroes the spare rows of `written`.
   void for_each(const Workers& workers, Written written,
-                const std::function<void(int64_t, const Chunk&)>& body) const;
+                const std::function<void(int64_t, const RowChunk&)>& body) const;
 
   // Runs `merge(owner, the indices of its chunks)` on every owner.
   void for_owners(const Workers& workers, const std::function<void(int64_t, Range)>& merge) const;
 
  private:
   const NormCall& call_;
-  std::vector<Chunk> chunks_;
+  std::vector<RowChunk> chunks_;
   std::vector<int64_t> first_of_owner_{0};
   std::vector<Range> spare_;
 };

@@ -32,13 +32,13 @@ JAXOPS_INLINE void prefetch_group(const S* group, int64_t channels, int64_t chan
 
 // The sum of `term(i)`, in runs so that the rounding error stays small.
 template <typename Term>
-JAXOPS_INLINE auto sum_in_runs(Range range, Term&& term) {
-  constexpr int64_t kRun = 64;
+JAXOPS_INLINE auto blocked_sum(Range range, Term&& term) {
+  constexpr int64_t kTermsPerSum = 64;
   decltype(term(0)) total{};
-  for (int64_t first = range.begin; first < range.end; first += kRun) {
-    decltype(total) run{};
-    for (int64_t i = first; i < std::min(first + kRun, range.end); ++i) run += term(i);
-    total += run;
+  for (int64_t first = range.begin; first < range.end; first += kTermsPerSum) {
+    decltype(total) partial{};
+    for (int64_t i = first; i < std::min(first + kTermsPerSum, range.end); ++i) partial += term(i);
+    total += partial;
   }
   return total;
 }
@@ -48,10 +48,10 @@ JAXOPS_INLINE auto sum_in_runs(Range range, Term&& term) {
 template <typename T, typename Add>
 void sum_columns(const NormCall& call, const Workers& workers, Written written,
                  std::array<const Tensor*, 2> sums, const Add& add) {
-  const Chunks chunks(call);
+  const RowChunks chunks(call);
   const int64_t channels = call.channels, pitch = round_up(channels, 64 / sizeof(T));
-  const Scratch<T> partial(chunks.count(), 2, pitch);
-  chunks.for_each(workers, written, [&](int64_t i, const Chunk& chunk) {
+  const ScratchBuffer<T> partial(chunks.count(), 2, pitch);
+  chunks.for_each(workers, written, [&](int64_t i, const RowChunk& chunk) {
     T* own = partial.data() + 2 * i * pitch;
     zero(own, 2 * pitch);
     add(chunk, own, own + pitch);
@@ -60,7 +60,7 @@ void sum_columns(const NormCall& call, const Workers& workers, Written written,
     for (int which = 0; which < 2; ++which) {
       for_vectors<T>(channels, [&](int64_t c, auto lanes) {
         const auto term = [&](int64_t i) { return load(&partial[(2 * i + which) * pitch + c]); };
-        store(sums[which]->as<T>() + owner * channels + c, sum_in_runs(own, term), lanes);
+        store(sums[which]->as<T>() + owner * channels + c, blocked_sum(own, term), lanes);
       });
     }
   });
@@ -68,23 +68,23 @@ void sum_columns(const NormCall& call, const Workers& workers, Written written,
 
 // One owner's mean, factor and bias.
 template <typename T>
-struct Affine {
+struct ChannelAffine {
   const T *means, *factors, *biases;
 
   // The same for every pass, so that the backward ones recompute exactly the forward one's value.
-  struct Lanes {
+  struct AffineVectors {
     Vec<T> mean, factor, bias;
 
     // Subtracting first keeps the digits of data whose mean is far from zero.
     JAXOPS_INLINE Vec<T> operator()(Vec<T> x) const { return (x - mean) * factor + bias; }
   };
 
-  Affine(const AffineCall& call, const Chunk& chunk)
+  ChannelAffine(const AffineCall& call, const RowChunk& chunk)
       : means(call.mean->as<T>() + chunk.owner * call.channels),
         factors(call.factor->as<T>() + chunk.owner * call.channels),
         biases(call.bias->as<T>() + chunk.owner * call.channels) {}
 
-  JAXOPS_INLINE Lanes at(int64_t channel, int64_t lanes) const {
+  JAXOPS_INLINE AffineVectors at(int64_t channel, int64_t lanes) const {
     return {load(means + channel, lanes), load(factors + channel, lanes),
             load(biases + channel, lanes)};
   }

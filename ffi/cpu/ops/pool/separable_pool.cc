@@ -11,14 +11,14 @@ namespace {
 constexpr int64_t kTileValues = 4096;  // so that a tile's few arrays stay in the nearest caches
 
 // Some rows of a result, and the rows of the array that they reduce.
-struct Tile {
+struct PoolTile {
   std::array<SlidingAxis, 3> axes;
   Range rows, source_rows;
   int64_t channels;
   int row_axis;
 
-  Tile(const PoolCall& pool, const Spatial& low_padding, const Spatial& source,
-       const Spatial& result, bool transposed, Range rows)
+  PoolTile(const PoolCall& pool, const Spatial& low_padding, const Spatial& source,
+           const Spatial& result, bool transposed, Range rows)
       : rows(rows), channels(pool.channels), row_axis(first_axis(pool.rank)) {
     for (int i = 0; i < 3; ++i) {
       const int64_t taps = pool.window[i], stride = pool.strides[i], low = low_padding[i];
@@ -29,7 +29,7 @@ struct Tile {
     first.low -= rows.begin * first.stride;
     first.outputs = rows.size();
     source_rows = first.inputs_on(0, first.line());
-    first.low += source_rows.begin * first.spread;
+    first.low += source_rows.begin * first.base_dilation;
     first.inputs = source_rows.size();
   }
 
@@ -43,7 +43,7 @@ struct Tile {
   int64_t source_size() const { return source_rows.size() * source_row(); }
   int64_t result_size() const { return rows.size() * result_row(); }
   // For any of its arrays, with a vector to spare.
-  int64_t room() const {
+  int64_t capacity() const {
     const auto most = [&](int i) { return std::max(axes[i].inputs, axes[i].outputs); };
     return checked_product(most(0), most(1), most(2), channels) + 16;
   }
@@ -51,14 +51,15 @@ struct Tile {
 
 // Holds a tile's arrays between its axes.
 template <typename T, typename Reduction>
-class Stages {
+class StageBuffers {
  public:
-  using Arrays = typename Slider<T, Reduction>::Arrays;
+  using Arrays = typename AxisReducer<T, Reduction>::Arrays;
 
-  explicit Stages(const Tile& tile) : tile_(tile), room_(tile.room()), data_(4, room_) {}
+  explicit StageBuffers(const PoolTile& tile)
+      : tile_(tile), capacity_(tile.capacity()), data_(4, capacity_) {}
 
   // Where a copy of the source may go.
-  T* spare(int array) const { return &data_[(2 + array) * room_]; }
+  T* spare(int array) const { return &data_[(2 + array) * capacity_]; }
 
   Arrays reduce(Arrays from) const {
     int64_t outer = 1, stage = 0;
@@ -67,27 +68,27 @@ class Stages {
       int64_t inner = tile_.channels;
       for (int later = i + 1; later < 3; ++later) inner *= tile_.axes[later].inputs;
       Arrays to;
-      for (size_t a = 0; a < to.size(); ++a) to[a] = &data_[(2 * stage + a) * room_];
-      Slider<T, Reduction>::slide(tile_.axes[i], outer, inner, std::exchange(from, to), to);
+      for (size_t a = 0; a < to.size(); ++a) to[a] = &data_[(2 * stage + a) * capacity_];
+      AxisReducer<T, Reduction>::slide(tile_.axes[i], outer, inner, std::exchange(from, to), to);
       stage ^= 1;
     }
     return from;
   }
 
  private:
-  const Tile& tile_;
-  int64_t room_;
-  Scratch<T> data_;
+  const PoolTile& tile_;
+  int64_t capacity_;
+  ScratchBuffer<T> data_;
 };
 
 template <typename S>
-Wide<S>* widened(const S* from, int64_t size, Wide<S>* room, bool always_copy = false) {
+Wide<S>* widened(const S* from, int64_t size, Wide<S>* capacity, bool always_copy = false) {
   if constexpr (sizeof(S) > 2) {
     if (!always_copy) return const_cast<S*>(from);
   }
-  for_vectors<Wide<S>>(
-      size, [=](int64_t i, auto lanes) JAXOPS_LAMBDA { store(room + i, read(from + i, lanes)); });
-  return room;
+  for_vectors<Wide<S>>(size, [=](int64_t i, auto lanes)
+                                 JAXOPS_LAMBDA { store(capacity + i, read(from + i, lanes)); });
+  return capacity;
 }
 
 // Adding -0 changes nothing. Adding 0 makes a sum of -0s what it would be had it started from 0.
@@ -115,28 +116,29 @@ void divide_by_counts(const PoolCall& pool, const Spatial& low_padding, const Sp
 }
 
 template <typename S>
-void maximum(const Tile& tile, const BoxOperands<S>& data) {
-  const Stages<Wide<S>, Max<Wide<S>>> stages(tile);
+void maximum(const PoolTile& tile, const BoxOperands<S>& data) {
+  const StageBuffers<Wide<S>, MaxReduction<Wide<S>>> stages(tile);
   const S* x = data.source + tile.source_rows.begin * tile.source_row();
   const auto found = stages.reduce({widened(x, tile.source_size(), stages.spare(0))});
   write_scaled(data.target + tile.rows.begin * tile.result_row(), found[0], tile.result_size());
 }
 
 template <typename S>
-void average(const PoolCall& pool, const Slab& slab, const Tile& tile) {
+void average(const PoolCall& pool, const ImageSlice& slice, const PoolTile& tile) {
   using T = Wide<S>;
-  const BoxOperands<S> data(pool, slab);
-  const Stages<T, Sum<T>> stages(tile);
+  const BoxOperands<S> data(pool, slice);
+  const StageBuffers<T, SumReduction<T>> stages(tile);
   const bool counts = !pool.counts_padding;
   const S* source = data.source + tile.source_rows.begin * tile.source_row();
   T* values = widened(source, tile.source_size(), stages.spare(0), counts);
   if (counts && pool.transposed) {
-    divide_by_counts(pool, slab.low_padding, slab.target.size, slab.source.size, tile.source_rows,
-                     values);
+    divide_by_counts(pool, slice.low_padding, slice.target.size, slice.source.size,
+                     tile.source_rows, values);
   }
   values = stages.reduce({values})[0];
   if (counts && !pool.transposed) {
-    divide_by_counts(pool, slab.low_padding, slab.source.size, slab.target.size, tile.rows, values);
+    divide_by_counts(pool, slice.low_padding, slice.source.size, slice.target.size, tile.rows,
+                     values);
   }
   write_scaled(data.target + tile.rows.begin * tile.result_row(), values, tile.result_size(),
                T(counts ? 1 : 1 / pool.divisor()), T(0));
@@ -145,38 +147,38 @@ void average(const PoolCall& pool, const Slab& slab, const Tile& tile) {
 // Finds the winners of all windows over these rows of x, and adds dy to those that lie in them.
 // False, with nothing written, if there is a NaN or there are too many values to number.
 template <typename S>
-bool max_gradient(const PoolCall& pool, const Slab& slab, Range rows) {
+bool max_gradient(const PoolCall& pool, const ImageSlice& slice, Range rows) {
   using T = Wide<S>;
-  using Places = Mask<Vec<T>>;
-  const Spatial &input = slab.target.size, &output = slab.source.size;
-  const Range windows = Tile(pool, slab.low_padding, output, input, true, rows).source_rows;
-  const Tile tile(pool, slab.low_padding, input, output, false, windows);
-  const BoxOperands<S> data(pool, slab);
+  using Indices = Mask<Vec<T>>;
+  const Spatial &input = slice.target.size, &output = slice.source.size;
+  const Range windows = PoolTile(pool, slice.low_padding, output, input, true, rows).source_rows;
+  const PoolTile tile(pool, slice.low_padding, input, output, false, windows);
+  const BoxOperands<S> data(pool, slice);
   const int64_t row = tile.source_row(), size = rows.size() * row;
   if (windows.size() == 0 || tile.result_row() == 0) {
     std::fill_n(data.target + rows.begin * row, size, S{});
     return true;
   }
-  if (tile.room() + size > kMaxExtent) return false;
-  const Stages<T, FirstMax<T>> stages(tile);
+  if (tile.capacity() + size > kMaxExtent) return false;
+  const StageBuffers<T, ArgMaxReduction<T>> stages(tile);
   const S* first =
-      pool.compared->as<S>() + slab.target.start * pool.channels + tile.source_rows.begin * row;
+      pool.compared->as<S>() + slice.target.start * pool.channels + tile.source_rows.begin * row;
   T *x = widened(first, tile.source_size(), stages.spare(0)), *places = stages.spare(1);
   const int64_t origin = (tile.source_rows.begin - rows.begin) * row;
-  Places ordered = ~Places{};
+  Indices ordered = ~Indices{};
   for_vectors<T>(tile.source_size(), [&](int64_t i, auto lanes) JAXOPS_LAMBDA {
     const Vec<T> value = load(x + i, lanes);
     ordered &= value == value;
-    store(places + i, bit_cast<Vec<T>>(lane_numbers<T>() + Lane<Places>(origin + i)));
+    store(places + i, bit_cast<Vec<T>>(lane_numbers<T>() + Lane<Indices>(origin + i)));
   });
   if (!all_lanes(ordered)) return false;
-  const T* winners = stages.reduce({x, places})[1];
-  const Scratch<T> sums(size), room(sizeof(S) == 2 ? tile.room() : 0);
+  const T* argmax = stages.reduce({x, places})[1];
+  const ScratchBuffer<T> sums(size), capacity(sizeof(S) == 2 ? tile.capacity() : 0);
   const T* dy =
-      widened(data.source + windows.begin * tile.result_row(), tile.result_size(), room.data());
+      widened(data.source + windows.begin * tile.result_row(), tile.result_size(), capacity.data());
   zero(sums.data(), size);
   for (int64_t i = 0, count = tile.result_size(); i < count; ++i) {
-    const int64_t place = bit_cast<Lane<Places>>(winners[i]);
+    const int64_t place = bit_cast<Lane<Indices>>(argmax[i]);
     if (uint64_t(place) < uint64_t(size)) sums[place] += dy[i];
   }
   write_scaled(data.target + rows.begin * row, sums.data(), size);
@@ -216,29 +218,29 @@ double separable_cycles(const PoolCall& pool, double inputs, double outputs) {
   return steps * (finds ? 7 : 3) + 100 * lines + 4 * pixels + finds * 3 * outputs * channels;
 }
 
-void pool_separably(const PoolCall& pool, const Slab& slab,
-                    const std::function<void(const Slab&)>& otherwise) {
+void pool_separably(const PoolCall& pool, const ImageSlice& slice,
+                    const std::function<void(const ImageSlice&)>& fallback) {
   const bool transposed = pool.transposed;
-  const Place& x = transposed ? slab.target : slab.source;
+  const ImageView& x = transposed ? slice.target : slice.source;
   // In rows of x. A tile is several windows tall, since its neighbours repeat what they share.
   const int64_t height =
-      std::max(kTileValues / std::max<int64_t>(x.pitch(slab.axis) * pool.channels, 1),
-               4 * (pool.window[slab.axis] - pool.strides[slab.axis]));
-  const int64_t stride = pool.strides[slab.axis];
+      std::max(kTileValues / std::max<int64_t>(x.pitch(slice.axis) * pool.channels, 1),
+               4 * (pool.window[slice.axis] - pool.strides[slice.axis]));
+  const int64_t stride = pool.strides[slice.axis];
   const int64_t step = std::max<int64_t>(height / stride, 1) * (transposed ? stride : 1);
-  for (int64_t row = slab.rows.begin; row < slab.rows.end; row += step) {
-    Slab part = slab;
-    part.rows = {row, std::min(row + step, slab.rows.end)};
+  for (int64_t row = slice.rows.begin; row < slice.rows.end; row += step) {
+    ImageSlice part = slice;
+    part.rows = {row, std::min(row + step, slice.rows.end)};
     with_storage_type(pool.type, [&](auto type) {
       using S = decltype(type);
       if (pool.kind == PoolKind::kMaxGrad) {
-        if (!max_gradient<S>(pool, slab, part.rows)) otherwise(part);
+        if (!max_gradient<S>(pool, slice, part.rows)) fallback(part);
         return;
       }
-      const Tile tile(pool, slab.low_padding, slab.source.size, slab.target.size, transposed,
-                      part.rows);
-      pool.kind == PoolKind::kMax ? maximum(tile, BoxOperands<S>(pool, slab))
-                                  : average<S>(pool, slab, tile);
+      const PoolTile tile(pool, slice.low_padding, slice.source.size, slice.target.size, transposed,
+                          part.rows);
+      pool.kind == PoolKind::kMax ? maximum(tile, BoxOperands<S>(pool, slice))
+                                  : average<S>(pool, slice, tile);
     });
   }
 }

@@ -9,8 +9,8 @@ namespace jaxops::cpu {
 // About how long it takes on so many pixels, or infinity if it cannot serve the call.
 double separable_cycles(const PoolCall& pool, double inputs, double outputs);
 
-// For a slab with all the channels. `otherwise` is given the rows whose maxima NaN leaves in doubt.
-void pool_separably(const PoolCall& pool, const Slab& slab,
-                    const std::function<void(const Slab&)>& otherwise);
+// For a slab with all the channels. `fallback` is given the rows whose maxima NaN leaves in doubt.
+void pool_separably(const PoolCall& pool, const ImageSlice& slice,
+                    const std::function<void(const ImageSlice&)>& fallback);
 
 }  // namespace jaxops::cpu

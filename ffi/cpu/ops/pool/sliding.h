@@ -12,18 +12,18 @@ namespace jaxops::cpu {
 
 // A reduction works on one or two parallel arrays: values, and perhaps where each came from.
 template <typename T>
-struct Sum {
+struct SumReduction {
   using Item = std::array<Vec<T>, 1>;
-  static constexpr bool kRepeatable = false;  // whether a value may be taken twice
+  static constexpr bool kIdempotent = false;  // whether a value may be taken twice
 
   static Item identity() { return {Vec<T>{}}; }
   JAXOPS_INLINE static Item combine(Item a, Item b) { return {a[0] + b[0]}; }
 };
 
 template <typename T>
-struct Max {
+struct MaxReduction {
   using Item = std::array<Vec<T>, 1>;
-  static constexpr bool kRepeatable = true;
+  static constexpr bool kIdempotent = true;
 
   static Item identity() { return {splat(-std::numeric_limits<T>::infinity())}; }
   JAXOPS_INLINE static Item combine(Item a, Item b) { return {maximum_of(a[0], b[0])}; }
@@ -31,52 +31,54 @@ struct Max {
 
 // For values without NaN. The second array holds the bits of integer positions.
 template <typename T>
-struct FirstMax {
+struct ArgMaxReduction {
   using Item = std::array<Vec<T>, 2>;
-  using Places = Mask<Vec<T>>;
-  static constexpr bool kRepeatable = true;
+  using Indices = Mask<Vec<T>>;
+  static constexpr bool kIdempotent = true;
 
   static Item identity() {
-    return {Max<T>::identity()[0],
-            bit_cast<Vec<T>>(splat(std::numeric_limits<Lane<Places>>::max()))};
+    return {MaxReduction<T>::identity()[0],
+            bit_cast<Vec<T>>(splat(std::numeric_limits<Lane<Indices>>::max()))};
   }
   JAXOPS_INLINE static Item combine(Item a, Item b) {
-    const Places first = bit_cast<Places>(a[1]), second = bit_cast<Places>(b[1]);
-    const Places place = a[0] == b[0] ? min(first, second) : a[0] > b[0] ? first : second;
+    const Indices first = bit_cast<Indices>(a[1]), second = bit_cast<Indices>(b[1]);
+    const Indices place = a[0] == b[0] ? min(first, second) : a[0] > b[0] ? first : second;
     return {max(a[0], b[0]), bit_cast<Vec<T>>(place)};
   }
 };
 
-// Input i lies at `i * spread + low` on a line, and output o reduces `taps` places of that line
-// from `o * stride` on.
+// Input i lies at `i * base_dilation + low` on a line, and output o reduces `taps` places of that
+// line from `o * stride` on.
 struct SlidingAxis {
-  int64_t inputs, outputs, taps, stride, spread, low;
+  int64_t inputs, outputs, taps, stride, base_dilation, low;
 
   int64_t line() const { return (outputs - 1) * stride + taps; }
   // The inputs that lie on places [first, end).
   Range inputs_on(int64_t first, int64_t end) const {
-    if (spread == 1) return clip(first - low, end - low, inputs);
-    return clip(ceil_div(first - low, spread), ceil_div(end - low, spread), inputs);
+    if (base_dilation == 1) return clip(first - low, end - low, inputs);
+    return clip(ceil_div(first - low, base_dilation), ceil_div(end - low, base_dilation), inputs);
   }
   bool changes_nothing() const {
-    return taps == 1 && stride == 1 && spread == 1 && low == 0 && inputs == outputs;
+    return taps == 1 && stride == 1 && base_dilation == 1 && low == 0 && inputs == outputs;
   }
   // Whether every window is made of whole pairs of inputs, which can be reduced first.
-  bool has_pairs() const { return spread == 1 && taps % 2 == 0 && stride % 2 == 0 && low % 2 == 0; }
+  bool has_pairs() const {
+    return base_dilation == 1 && taps % 2 == 0 && stride % 2 == 0 && low % 2 == 0;
+  }
   SlidingAxis of_pairs() const {
     return {ceil_div(inputs, 2), outputs, taps / 2, stride / 2, 1, low / 2};
   }
   // Whether each window is better reduced on its own, with `inner` values at each place.
   bool by_windows(int64_t inner, int64_t lanes) const {
-    const bool overlaps_much = taps > 6 * stride * spread;
-    return inner >= lanes / 2
-               ? !overlaps_much
-               : inner == 1 && spread == 1 && stride >= lanes / 2 && taps <= 4 * lanes * stride;
+    const bool overlaps_much = taps > 6 * stride * base_dilation;
+    return inner >= lanes / 2 ? !overlaps_much
+                              : inner == 1 && base_dilation == 1 && stride >= lanes / 2 &&
+                                    taps <= 4 * lanes * stride;
   }
 };
 
 template <typename T, typename Reduction>
-class Slider {
+class AxisReducer {
  public:
   using Item = typename Reduction::Item;
   static constexpr int kArrays = std::tuple_size_v<Item>;
@@ -86,12 +88,13 @@ class Slider {
   static void slide(const SlidingAxis& axis, int64_t outer, int64_t inner, Arrays from, Arrays to) {
     if (inner == 1 && axis.has_pairs()) return slide_by_pairs(axis, outer, from, to);
     const bool by_windows = axis.by_windows(inner, kLanes<T>);
-    const int64_t room = by_windows ? 0 : round_up(axis.line() * inner, kLanes<T>) + 2 * kLanes<T>;
-    const Scratch<T> lines(2, room);
+    const int64_t capacity =
+        by_windows ? 0 : round_up(axis.line() * inner, kLanes<T>) + 2 * kLanes<T>;
+    const ScratchBuffer<T> lines(2, capacity);
     for (int64_t i = 0; i < outer; ++i) {
       if (!by_windows) {
-        double_spans(axis, inner, from, to, lines.data(), room);
-      } else if (inner == 1 && axis.spread == 1) {
+        double_spans(axis, inner, from, to, lines.data(), capacity);
+      } else if (inner == 1 && axis.base_dilation == 1) {
         reduce_across_lanes(axis, from, to);
       } else {
         reduce_each_window(axis, inner, from, to);
@@ -115,13 +118,13 @@ class Slider {
   // Reduces `get(k)` for k below `count`. Runs keep the rounding error of a long sum small.
   template <typename Get>
   JAXOPS_INLINE static Item reduce(int64_t count, Get&& get) {
-    constexpr int64_t kRun = 256;
+    constexpr int64_t kTermsPerSum = 256;
     Item total = Reduction::identity();
-    for (int64_t first = 0; first < count; first += kRun) {
-      Item run = get(first);
-      for (int64_t k = first + 1; k < std::min(first + kRun, count); ++k)
-        run = Reduction::combine(run, get(k));
-      total = first ? Reduction::combine(total, run) : run;
+    for (int64_t first = 0; first < count; first += kTermsPerSum) {
+      Item partial = get(first);
+      for (int64_t k = first + 1; k < std::min(first + kTermsPerSum, count); ++k)
+        partial = Reduction::combine(partial, get(k));
+      total = first ? Reduction::combine(total, partial) : partial;
     }
     return total;
   }
@@ -148,10 +151,10 @@ class Slider {
                              const Arrays to) {
     constexpr auto kIndices = std::make_integer_sequence<int, kLanes<T>>();
     const SlidingAxis rest = axis.of_pairs();
-    const int64_t inputs = axis.inputs, room = outer * rest.inputs + kLanes<T>;
-    const Scratch<T> scratch(kArrays, rest.changes_nothing() ? 0 : room);
+    const int64_t inputs = axis.inputs, capacity = outer * rest.inputs + kLanes<T>;
+    const ScratchBuffer<T> scratch(kArrays, rest.changes_nothing() ? 0 : capacity);
     Arrays pairs = to;
-    for (int a = 0; a < kArrays && !rest.changes_nothing(); ++a) pairs[a] = &scratch[a * room];
+    for (int a = 0; a < kArrays && !rest.changes_nothing(); ++a) pairs[a] = &scratch[a * capacity];
     for (int64_t line = 0; line < outer; ++line) {
       for (int64_t i = 0; i < inputs; i += 2 * kLanes<T>) {
         const Item low = get_padded(from, line * inputs + i, inputs - i);
@@ -199,21 +202,22 @@ class Slider {
 
   // Lays the inputs on a line, then doubles the span that each place covers.
   static void double_spans(const SlidingAxis& axis, int64_t inner, const Arrays& from,
-                           const Arrays& to, T* lines, int64_t room) {
+                           const Arrays& to, T* lines, int64_t capacity) {
     const Range inputs = axis.inputs_on(0, axis.line());
-    const int64_t first = inputs.size() ? (inputs.begin * axis.spread + axis.low) * inner : 0;
-    const int64_t end = axis.spread == 1 ? first + inputs.size() * inner : first;
+    const int64_t first =
+        inputs.size() ? (inputs.begin * axis.base_dilation + axis.low) * inner : 0;
+    const int64_t end = axis.base_dilation == 1 ? first + inputs.size() * inner : first;
     Arrays spans;
     for (int a = 0; a < kArrays; ++a) {
-      T* const line = spans[a] = lines + a * room;
+      T* const line = spans[a] = lines + a * capacity;
       const Vec<T> identity = Reduction::identity()[a];
       for (int64_t i = 0; i < first; i += kLanes<T>) store(line + i, identity);
-      for (int64_t i = end; i < room - kLanes<T>; i += kLanes<T>) store(line + i, identity);
-      copy_places(line + first, axis.spread, from[a] + inputs.begin * inner, 1, inputs.size(),
-                  inner);
+      for (int64_t i = end; i < capacity - kLanes<T>; i += kLanes<T>) store(line + i, identity);
+      copy_places(line + first, axis.base_dilation, from[a] + inputs.begin * inner, 1,
+                  inputs.size(), inner);
     }
     // `into` gets the places from `at` on, combined with its own.
-    const auto absorb = [&](const Arrays into, int64_t places, int64_t at) {
+    const auto combine_into = [&](const Arrays into, int64_t places, int64_t at) {
       const Arrays other = spans;
       for (int64_t i = 0, shift = at * inner; i < places * inner; i += kLanes<T>) {
         put(into, i, Reduction::combine(get(into, i), get(other, i + shift)));
@@ -221,25 +225,25 @@ class Slider {
     };
     const int64_t starts = axis.line() - axis.taps + 1;
     Arrays result = spans;
-    if constexpr (Reduction::kRepeatable) {
+    if constexpr (Reduction::kIdempotent) {
       for (int64_t span = 1, more; span < axis.taps; span += more) {
         more = std::min(span, axis.taps - span);
-        absorb(spans, axis.line() - span - more + 1, more);
+        combine_into(spans, axis.line() - span - more + 1, more);
       }
     } else {
       // A sum is put together from the spans that the binary digits of its length name.
-      result = {lines + room};
+      result = {lines + capacity};
       for (int64_t span = 1, done = 0;; span *= 2) {
         if (span == axis.taps) {
           result = spans;
           break;
         }
         if (axis.taps & span) {
-          done ? absorb(result, starts, done)
+          done ? combine_into(result, starts, done)
                : copy(result[0], spans[0], round_up(starts * inner, kLanes<T>));
           if ((done += span) == axis.taps) break;
         }
-        absorb(spans, axis.line() - 2 * span + 1, span);
+        combine_into(spans, axis.line() - 2 * span + 1, span);
       }
     }
     for (int a = 0; a < kArrays; ++a) {

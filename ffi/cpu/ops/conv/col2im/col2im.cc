@@ -63,26 +63,26 @@ void scatter(const Layer& layer, const Image& image, const std::array<Range, 3>&
 }
 
 template <typename T>
-void run(const Problem<T>& problem, const Workers& workers) {
+void run(const ConvProblem<T>& problem, const Workers& workers) {
   const Layer& layer = problem.layer;
   const int axis = 3 - int(layer.rank);
   const int64_t columns = count_columns(layer), depth = layer.output_channels;
-  const Scratch<T> packed(RightMatrix<T>::packed_size(depth, columns));
+  const ScratchBuffer<T> packed(RightMatrix<T>::packed_size(depth, columns));
   const auto kernel = RightMatrix<T>::packed(packed.data(), depth, columns);
   pack_panels(packed.data(), kernel, problem.w, depth, depth, columns, true);
-  const Grid lines(problem.images, [&](const Image& image) {
+  const PositionGrid lines(problem.images, [&](const Image& image) {
     return Spatial{1, 1, volume(image.input) ? image.input[axis] : 0};
   });
-  const int64_t pitch = spread_pitch<T>(columns), stride = layer.strides[axis];
+  const int64_t pitch = padded_pitch<T>(columns), stride = layer.strides[axis];
   const int64_t extent = (layer.window[axis] - 1) * layer.dilation[axis] + 1;
   // Windows that straddle a cut are computed twice, so cuts stay several windows apart.
   const int64_t pieces = std::min(workers.pieces(lines.size()),
                                   round_up(ceil_div(lines.size(), 16 * extent), workers.count()));
 
   workers.for_each(pieces, [&](int64_t piece) {
-    const Scratch<T> windows(kRows, pitch);
+    const ScratchBuffer<T> windows(kRows, pitch);
     std::vector<std::pair<T*, int64_t>> line_list;
-    Lookahead ahead;
+    Prefetcher prefetcher;
     const Range range = Range{0, lines.size()}.part(piece, pieces);
     lines.for_runs(range, [&](int64_t index, const Spatial& start, int64_t count) {
       const Image image = problem.images[index];
@@ -102,11 +102,11 @@ void run(const Problem<T>& problem, const Workers& workers) {
            first += kRows) {
         const int64_t rows = std::min(kRows, end - first), width = image.output[2];
         const T* dy = problem.y + (image.output_start + first) * depth;
-        ahead.clear();
-        ahead.add(dy + rows * depth, std::min(kRows, end - first - rows) * depth);
-        ahead.pace(rows * columns * depth);
+        prefetcher.clear();
+        prefetcher.add(dy + rows * depth, std::min(kRows, end - first - rows) * depth);
+        prefetcher.pace(rows * columns * depth);
         multiply({rows, columns, depth}, LeftMatrix<T>{dy, depth, 1}, kernel, windows.data(), pitch,
-                 false, &ahead);
+                 false, &prefetcher);
         for (int64_t row = 0, length; row < rows; row += length) {
           const int64_t line = (first + row) / width;
           const Spatial at{line / image.output[1], line % image.output[1], (first + row) % width};
@@ -122,7 +122,8 @@ void run(const Problem<T>& problem, const Workers& workers) {
 template <typename T>
 std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
   const int64_t columns = count_columns(layer);
-  if (!layer.backward() || layer.groups != 1 || columns > kMaxColumns || layer.channels_first) {
+  if (!layer.is_input_grad() || layer.groups != 1 || columns > kMaxColumns ||
+      layer.channels_first) {
     return std::nullopt;
   }
   const int64_t span = layer.dilation[2] == 1 ? layer.window[2] : 1;
@@ -135,20 +136,21 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
   work.add(Cost::kScatterLine, segments);
   work.add(Cost::kScatter, segments * double(ceil_div(span * layer.input_channels, kLanes<T>)));
   work.add(Cost::kPackTransposed, kernel_vectors * double(workers));  // the others wait
-  work.add(Cost::kFarVector, is_far(layer, kernel_vectors) * kernel_vectors * rows / block_rows);
+  work.add(Cost::kFarVector,
+           exceeds_l2(layer, kernel_vectors) * kernel_vectors * rows / block_rows);
   const int64_t workspace = RightMatrix<T>::packed_size(layer.output_channels, columns) +
-                            workers * kRows * spread_pitch<T>(columns);
+                            workers * kRows * padded_pitch<T>(columns);
   return Estimate{work, workspace * int64_t(sizeof(T))};
 }
 
 }  // namespace
 
 template <typename T>
-Algorithm<T> col2im() {
+ConvAlgorithm<T> col2im() {
   return {"col2im", "kernel to panels", estimate<T>, run<T>};
 }
 
-template Algorithm<float> col2im();
-template Algorithm<double> col2im();
+template ConvAlgorithm<float> col2im();
+template ConvAlgorithm<double> col2im();
 
 }  // namespace jaxops::cpu

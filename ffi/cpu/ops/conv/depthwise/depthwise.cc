@@ -15,41 +15,41 @@ constexpr int kPixels = 8;
 // With kStep 1 or 2, pixel p's tap t is entry p * kStep + t of a line, and neighbouring pixels
 // share their loads. With kStep 0, for other strides and dilations, it is entry t * kPixels + p.
 template <typename T, int kStep>
-class Window {
+class DepthwiseWindow {
  public:
   // The cache lines of source and target that one vector of channels is the first to touch.
-  static constexpr int64_t kFreshLines = kPixels * (kStep == 2 ? 5 : 2) * kVectorBytes / 64 + 1;
+  static constexpr int64_t kNewCacheLines = kPixels * (kStep == 2 ? 5 : 2) * kVectorBytes / 64 + 1;
 
-  Window(const Problem<T>& problem, const Pass& pass)
-      : pass_(pass),
+  DepthwiseWindow(const ConvProblem<T>& problem, const Subconv& subconv)
+      : subconv_(subconv),
         source_(problem.source()),
         channels_(problem.layer.input_channels),
-        taps_(pass.taps[2]),
+        taps_(subconv.taps[2]),
         line_size_(kStep ? (kPixels - 1) * kStep + taps_ : kPixels * taps_),
-        tap_step_(taps_ > 1 ? (pass.kernel_tap(1) - pass.kernel_tap(0)) * channels_ : 0),
+        tap_step_(taps_ > 1 ? (subconv.kernel_tap(1) - subconv.kernel_tap(0)) * channels_ : 0),
         zeros_(channels_),
-        entries_(pass.taps[0], pass.taps[1], line_size_) {
+        entries_(subconv.taps[0], subconv.taps[1], line_size_) {
     zero(zeros_.data(), channels_);
-    for (int64_t tap = 0; tap < volume(pass.taps); tap += taps_) {
-      kernel_offsets_.push_back(pass.kernel_tap(tap) * channels_);
+    for (int64_t tap = 0; tap < volume(subconv.taps); tap += taps_) {
+      kernel_offsets_.push_back(subconv.kernel_tap(tap) * channels_);
     }
   }
 
   // Keeps the lines of the window that lie in the image.
-  void start(const Run& run) {
+  void start(const PixelRun& run) {
     lines_.clear();
-    for (int64_t i = 0; i < pass_.taps[0]; ++i) {
-      for (int64_t j = 0; j < pass_.taps[1]; ++j) {
-        const int64_t line = run.view.source_line(run.source[0] + i * pass_.tap_step[0],
-                                                  run.source[1] + j * pass_.tap_step[1]);
+    for (int64_t i = 0; i < subconv_.taps[0]; ++i) {
+      for (int64_t j = 0; j < subconv_.taps[1]; ++j) {
+        const int64_t line = run.view.source_line(run.source[0] + i * subconv_.tap_step[0],
+                                                  run.source[1] + j * subconv_.tap_step[1]);
         if (line < 0) continue;
-        lines_.push_back({source_ + line * channels_, kernel_offsets_[i * pass_.taps[1] + j]});
+        lines_.push_back({source_ + line * channels_, kernel_offsets_[i * subconv_.taps[1] + j]});
       }
     }
   }
 
-  void move_to(const Run& run, int64_t pixel) {
-    const int64_t first = run.source[2] + pixel * pass_.source_step[2];
+  void move_to(const PixelRun& run, int64_t pixel) {
+    const int64_t first = run.source[2] + pixel * subconv_.source_step[2];
     const int64_t columns = run.view.source_size[2], channels = channels_, size = line_size_;
     const T* const zeros = zeros_.data();
     const T** entry = entries_.data();
@@ -61,9 +61,9 @@ class Window {
         continue;
       }
       for (int64_t i = 0; i < size; ++i) {
-        const int64_t column =
-            first +
-            (kStep ? i : i / kPixels * pass_.tap_step[2] + i % kPixels * pass_.source_step[2]);
+        const int64_t column = first + (kStep ? i
+                                              : i / kPixels * subconv_.tap_step[2] +
+                                                    i % kPixels * subconv_.source_step[2]);
         *entry++ = inside(column, columns) ? line.source + column * channels : zeros;
       }
     }
@@ -107,62 +107,65 @@ class Window {
     int64_t kernel;
   };
 
-  const Pass& pass_;
+  const Subconv& subconv_;
   const T* source_;
   int64_t channels_, taps_, line_size_, tap_step_;
-  Scratch<T> zeros_;
-  Scratch<const T*> entries_;
+  ScratchBuffer<T> zeros_;
+  ScratchBuffer<const T*> entries_;
   std::vector<int64_t> kernel_offsets_;
   std::vector<Line> lines_;
 };
 
-// Calls `body(window, pixel, count, ahead)` for each stretch of up to kPixels target pixels.
-// `ahead` holds the memory of the lines that follow.
+// Calls `body(window, pixel, count, prefetcher)` for each stretch of up to kPixels target pixels.
+// `prefetcher` holds the memory of the lines that follow.
 template <typename T, typename Body>
-void for_stretches(const Problem<T>& problem, const Pass& pass, const Grid& positions, Range range,
-                   Body&& body) {
+void for_tiles(const ConvProblem<T>& problem, const Subconv& subconv, const PositionGrid& positions,
+               Range range, Body&& body) {
   const Range channels{0, problem.layer.input_channels};
   const auto sweep = [&](auto window) {
     constexpr int64_t kBatch = 4096;
     // Narrow pixels are looked ahead for several stretches at once, which costs less.
     const int64_t span = kPixels * ceil_div(256, channels.size());
-    std::vector<Run> runs;
-    Lookahead ahead;
+    std::vector<PixelRun> runs;
+    Prefetcher prefetcher;
     for (int64_t first = range.begin; first < range.end; first += kBatch) {
-      pass.find_runs(positions, {first, std::min(first + kBatch, range.end)}, runs);
+      subconv.find_runs(positions, {first, std::min(first + kBatch, range.end)}, runs);
       for (size_t r = 0; r < runs.size(); ++r) {
-        const Run& run = runs[r];
+        const PixelRun& run = runs[r];
         window.start(run);
         for (int64_t pixel = 0, next = 0; pixel < run.length; pixel += kPixels) {
           window.move_to(run, pixel);
           if (pixel == next && ((next += span) < run.length || r + 1 < runs.size())) {
-            const Run soon = next < run.length ? pass.stretch(run, next, span)
-                                               : pass.stretch(runs[r + 1], 0, span);
-            ahead.clear();
-            if (!problem.near.source)
-              pass.expect_source(ahead, problem.source(), channels, soon, pass.last_tap());
-            if (!problem.near.target) pass.expect_target(ahead, problem.target(), channels, soon);
+            const PixelRun upcoming = next < run.length ? subconv.sub_run(run, next, span)
+                                                        : subconv.sub_run(runs[r + 1], 0, span);
+            prefetcher.clear();
+            if (!problem.cached.source)
+              subconv.prefetch_source(prefetcher, problem.source(), channels, upcoming,
+                                      subconv.last_tap());
+            if (!problem.cached.target)
+              subconv.prefetch_target(prefetcher, problem.target(), channels, upcoming);
           }
-          body(window, run.target + pixel * pass.target_step[2],
-               std::min<int64_t>(kPixels, run.length - pixel), ahead);
+          body(window, run.target + pixel * subconv.target_step[2],
+               std::min<int64_t>(kPixels, run.length - pixel), prefetcher);
         }
       }
     }
   };
-  if (pass.tap_step[2] != 1 || pass.source_step[2] > 2) return sweep(Window<T, 0>(problem, pass));
-  if (pass.source_step[2] == 2) return sweep(Window<T, 2>(problem, pass));
-  sweep(Window<T, 1>(problem, pass));
+  if (subconv.tap_step[2] != 1 || subconv.source_step[2] > 2)
+    return sweep(DepthwiseWindow<T, 0>(problem, subconv));
+  if (subconv.source_step[2] == 2) return sweep(DepthwiseWindow<T, 2>(problem, subconv));
+  sweep(DepthwiseWindow<T, 1>(problem, subconv));
 }
 
 template <typename T, typename AnyWindow>
-[[gnu::noinline]] void convolve(const AnyWindow& window, const T* kernel, const Epilogue<T>& first,
+[[gnu::noinline]] void convolve(const AnyWindow& window, const T* kernel, const Epilogue<T>& fused,
                                 T* target, int64_t channels, int64_t pitch, int64_t count,
-                                Lookahead& ahead) {
+                                Prefetcher& prefetcher) {
   const int64_t tap_step = window.tap_step();
-  const T* const bias = first.bias;
-  const Vec<T> low = splat(T(first.low())), high = splat(T(first.high()));
+  const T* const bias = fused.bias;
+  const Vec<T> low = splat(T(fused.low())), high = splat(T(fused.high()));
   for_vectors<T>(channels, [&](int64_t channel, auto lanes) JAXOPS_LAMBDA {
-    ahead.fetch(AnyWindow::kFreshLines);
+    prefetcher.fetch(AnyWindow::kNewCacheLines);
     Vec<T> sums[kPixels];
     const Vec<T> start = bias ? sum_from(load(bias + channel, lanes)) : Vec<T>{};
     unroll<kPixels>([&](auto p) JAXOPS_LAMBDA { sums[p] = start; });
@@ -182,10 +185,10 @@ template <typename T, typename AnyWindow>
 // which would turn an infinity beside them into NaN.
 template <typename T, typename AnyWindow, typename Count>
 [[gnu::noinline]] void correlate(const AnyWindow& window, const T* dy, T* dw, int64_t channels,
-                                 Count count, Lookahead& ahead) {
+                                 Count count, Prefetcher& prefetcher) {
   const int64_t tap_step = window.tap_step();
   for_vectors<T>(channels, [&](int64_t channel, auto lanes) JAXOPS_LAMBDA {
-    ahead.fetch(AnyWindow::kFreshLines);
+    prefetcher.fetch(AnyWindow::kNewCacheLines);
     Vec<T> factors[kPixels];
     unroll<kPixels>([&](auto p) JAXOPS_LAMBDA {
       factors[p] = p < count ? load(dy + p * channels + channel, lanes) : Vec<T>{};
@@ -203,30 +206,30 @@ template <typename T, typename AnyWindow, typename Count>
   });
 }
 
-constexpr int64_t kAmplePixels = 512;
+constexpr int64_t kMinPixelsPerPart = 512;
 
 template <typename T>
-void run_kernel_gradient(const Problem<T>& problem, const Workers& workers) {
-  const Pass pass(problem.layer, problem.images);
-  const Grid positions = pass.positions();
+void run_kernel_gradient(const ConvProblem<T>& problem, const Workers& workers) {
+  const Subconv subconv(problem.layer, problem.images);
+  const PositionGrid positions = subconv.positions();
   const int64_t channels = problem.layer.input_channels, size = problem.layer.kernel_size();
-  const int64_t parts = count_parts(positions.size(), kAmplePixels, 1, workers.count());
+  const int64_t parts = count_parts(positions.size(), kMinPixelsPerPart, 1, workers.count());
   const PartialSums<T> partial(problem.w, size, parts);
   workers.for_each(parts, [&](int64_t part) {
     // Sums of a few thousand pixels at a time keep the rounding error from growing with the batch.
     constexpr int64_t kBatch = 4096;
-    const Scratch<T> sums(size);
+    const ScratchBuffer<T> sums(size);
     zero(partial[part], size);
     const Range range = Range{0, positions.size()}.part(part, parts);
     for (int64_t first = range.begin; first < range.end; first += kBatch) {
       zero(sums.data(), size);
-      for_stretches(problem, pass, positions, {first, std::min(first + kBatch, range.end)},
-                    [&](const auto& window, int64_t pixel, int64_t count, Lookahead& ahead) {
-                      const T* dy = problem.y + pixel * channels;
-                      if (count < kPixels)
-                        return correlate(window, dy, sums.data(), channels, count, ahead);
-                      correlate(window, dy, sums.data(), channels, Constant<kPixels>(), ahead);
-                    });
+      for_tiles(problem, subconv, positions, {first, std::min(first + kBatch, range.end)},
+                [&](const auto& window, int64_t pixel, int64_t count, Prefetcher& prefetcher) {
+                  const T* dy = problem.y + pixel * channels;
+                  if (count < kPixels)
+                    return correlate(window, dy, sums.data(), channels, count, prefetcher);
+                  correlate(window, dy, sums.data(), channels, Constant<kPixels>(), prefetcher);
+                });
       accumulate(partial[part], sums.data(), size);
     }
   });
@@ -234,36 +237,38 @@ void run_kernel_gradient(const Problem<T>& problem, const Workers& workers) {
 }
 
 template <typename T>
-void run(const Problem<T>& problem, const Workers& workers) {
-  if (problem.layer.sums_pixels()) return run_kernel_gradient(problem, workers);
+void run(const ConvProblem<T>& problem, const Workers& workers) {
+  if (problem.layer.is_kernel_grad()) return run_kernel_gradient(problem, workers);
   const int64_t channels = problem.layer.input_channels;
   // A residual is rare here, so it is added afterwards, and the activation with it.
   const Epilogue<T>& whole = problem.epilogue;
-  const Epilogue<T> first{whole.bias, nullptr, whole.residual ? Activation{} : whole.activation};
-  const Epilogue<T> rest = whole.residual ? whole.without_bias() : whole.after_clamp();
+  const Epilogue<T> fused{whole.bias, nullptr, whole.residual ? Activation{} : whole.activation};
+  const Epilogue<T> remaining = whole.residual ? whole.without_bias() : whole.without_clamp();
   if constexpr (std::is_same_v<T, float>) {
-    if (has_square_kernel(problem.layer)) return run_square_kernel(problem, first, rest, workers);
+    if (has_unrolled_kernel(problem.layer))
+      return run_unrolled_kernel(problem, fused, remaining, workers);
   }
-  for_passes<T>(problem, workers, [&](const std::vector<Pass>& passes) {
-    std::vector<Grid> grids;
+  for_subconvs<T>(problem, workers, [&](const std::vector<Subconv>& subconvs) {
+    std::vector<PositionGrid> grids;
     int64_t most = 0;
-    for (const Pass& pass : passes)
-      most = std::max(most, grids.emplace_back(pass.positions()).size());
+    for (const Subconv& subconv : subconvs)
+      most = std::max(most, grids.emplace_back(subconv.positions()).size());
     // The phases of a stride take turns on each piece, while it is in cache.
     constexpr int64_t kPieceBytes = 256 << 10;
     const int64_t bytes = problem.images.input_pixels() * channels * sizeof(T);
     const int64_t pieces = std::max(workers.pieces(ceil_div(most, kPixels)),
-                                    passes.size() > 1 ? bytes / kPieceBytes : 1);
+                                    subconvs.size() > 1 ? bytes / kPieceBytes : 1);
     workers.for_each(pieces, [&](int64_t piece) {
-      for (size_t i = 0; i < passes.size(); ++i) {
-        const int64_t step = passes[i].target_step[2];
-        for_stretches(
-            problem, passes[i], grids[i], Range{0, grids[i].size()}.part(piece, pieces, kPixels),
-            [&](const auto& window, int64_t pixel, int64_t count, Lookahead& ahead) {
-              convolve(window, problem.w, first, problem.target() + pixel * channels, channels,
-                       step * channels, count, ahead);
-              rest.apply_in_place({problem.target(), channels, pixel, count, step, {0, channels}});
-            });
+      for (size_t i = 0; i < subconvs.size(); ++i) {
+        const int64_t step = subconvs[i].target_step[2];
+        for_tiles(problem, subconvs[i], grids[i],
+                  Range{0, grids[i].size()}.part(piece, pieces, kPixels),
+                  [&](const auto& window, int64_t pixel, int64_t count, Prefetcher& prefetcher) {
+                    convolve(window, problem.w, fused, problem.target() + pixel * channels,
+                             channels, step * channels, count, prefetcher);
+                    remaining.apply_in_place(
+                        {problem.target(), channels, pixel, count, step, {0, channels}});
+                  });
       }
     });
   });
@@ -275,21 +280,20 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
     return std::nullopt;
   }
   const double vectors = double(ceil_div(layer.groups, kLanes<T>));
-  const int64_t copies = layer.sums_pixels() ? 9 * workers : 0;
-  return sum_over_passes(layer, [&](const Pass& pass, const Spatial& count) {
+  const int64_t copies = layer.is_kernel_grad() ? 9 * workers : 0;
+  return sum_over_subconvs(layer, [&](const Subconv& subconv, const Spatial& count) {
     Estimate estimate{{}, copies * layer.kernel_size() * int64_t(sizeof(T))};
-    const double stretches =
-        double(layer.images * count[0] * count[1] * ceil_div(count[2], kPixels));
-    const double lines =
-        stretches * double(pass.taps[0] * pass.taps[1]) * pass.real_share(0) * pass.real_share(1);
-    const int64_t taps = pass.taps[2], step = pass.source_step[2];
-    const bool shares = pass.tap_step[2] == 1 && step <= 2;
+    const double tiles = double(layer.images * count[0] * count[1] * ceil_div(count[2], kPixels));
+    const double lines = tiles * double(subconv.taps[0] * subconv.taps[1]) *
+                         subconv.valid_fraction(0) * subconv.valid_fraction(1);
+    const int64_t taps = subconv.taps[2], step = subconv.source_step[2];
+    const bool shares = subconv.tap_step[2] == 1 && step <= 2;
     const int64_t loads =
         shares ? taps / 3 * ((kPixels - 1) * step + 3) + taps % 3 * kPixels : taps * kPixels;
     estimate.work.add(Cost::kDepthwiseTap, lines * double(taps * kPixels) * vectors);
     estimate.work.add(Cost::kDepthwiseLoad, lines * double(loads) * vectors);
-    estimate.work.add(Cost::kDepthwiseStretch, stretches);
-    estimate.work.add(Cost::kDepthwiseLine, stretches / double(ceil_div(count[2], kPixels)));
+    estimate.work.add(Cost::kDepthwiseStretch, tiles);
+    estimate.work.add(Cost::kDepthwiseLine, tiles / double(ceil_div(count[2], kPixels)));
     return estimate;
   });
 }
@@ -297,11 +301,11 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
 }  // namespace
 
 template <typename T>
-Algorithm<T> depthwise() {
+ConvAlgorithm<T> depthwise() {
   return {"depthwise", "", estimate<T>, run<T>};
 }
 
-template Algorithm<float> depthwise();
-template Algorithm<double> depthwise();
+template ConvAlgorithm<float> depthwise();
+template ConvAlgorithm<double> depthwise();
 
 }  // namespace jaxops::cpu

@@ -9,7 +9,7 @@ namespace {
 constexpr int kLines = 2, kPixels = 8;
 
 template <int kTaps, int kStride>
-struct Tile {
+struct DepthwiseTile {
   static constexpr int kRows = (kLines - 1) * kStride + kTaps;
   static constexpr int kColumns = (kPixels - 1) * kStride + kTaps;
 
@@ -19,20 +19,20 @@ struct Tile {
   int64_t source_line, target_line, count;
 
   template <int kUsed>
-  [[gnu::noinline]] void convolve(const float* kernel, const Epilogue<float>& first,
+  [[gnu::noinline]] void convolve(const float* kernel, const Epilogue<float>& fused,
                                   int64_t channels) const {
     const uintptr_t pixel = channels * sizeof(float), line = source_line * sizeof(float);
     for_vectors<float>(channels, [&](int64_t channel, auto lanes) JAXOPS_LAMBDA {
       Vec<float> sums[kUsed][kPixels];
       const Vec<float> start =
-          first.bias ? sum_from(load(first.bias + channel, lanes)) : Vec<float>{};
+          fused.bias ? sum_from(load(fused.bias + channel, lanes)) : Vec<float>{};
       unroll<kUsed * kPixels>([&](auto i)
                                   JAXOPS_LAMBDA { sums[i / kPixels][i % kPixels] = start; });
       uintptr_t row = source + channel * sizeof(float) - line;
-      uint32_t real = columns;
+      uint32_t valid = columns;
       unroll<(kUsed - 1) * kStride + kTaps>([&](auto i) JAXOPS_LAMBDA {
         row += line;
-        asm("" : "+r"(row), "+r"(real));  // or every address and test is made early, and spills
+        asm("" : "+r"(row), "+r"(valid));  // or every address and test is made early, and spills
         if (!(rows >> i & 1)) return;
         // Calls `use(line, tap)` for each line of outputs whose window holds this row.
         const auto for_lines = [&](auto use) JAXOPS_LAMBDA {
@@ -53,7 +53,7 @@ struct Tile {
         unroll<kColumns>([&](auto j) JAXOPS_LAMBDA {
           asm("" : "+r"(at));
           const float* from = reinterpret_cast<const float*>(std::exchange(at, at + pixel));
-          if (__builtin_expect(!(real >> j & 1), false)) return;
+          if (__builtin_expect(!(valid >> j & 1), false)) return;
           Vec<float> value = load(from, lanes);
           keep_in_register(value);
           for_lines([&](auto r, int) JAXOPS_LAMBDA {
@@ -66,7 +66,7 @@ struct Tile {
           });
         });
       });
-      const Vec<float> low = splat(first.low()), high = splat(first.high());
+      const Vec<float> low = splat(fused.low()), high = splat(fused.high());
       unroll<kUsed>([&](auto r) JAXOPS_LAMBDA {
         uintptr_t to = uintptr_t(target + r * target_line + channel);
         unroll<kPixels>([&](auto p) JAXOPS_LAMBDA {
@@ -81,15 +81,15 @@ struct Tile {
 };
 
 uint32_t bits_inside(int64_t first, int64_t count, int64_t size) {
-  const Range real = within(first, 1, count, size);
-  return (1u << real.end) - (1u << real.begin);
+  const Range valid = within(first, 1, count, size);
+  return (1u << valid.end) - (1u << valid.begin);
 }
 
 template <int kTaps, int kStride>
-void run(const Problem<float>& problem, const Epilogue<float>& first, const Epilogue<float>& rest,
-         const Workers& workers) {
+void run(const ConvProblem<float>& problem, const Epilogue<float>& fused,
+         const Epilogue<float>& remaining, const Workers& workers) {
   const int64_t channels = problem.layer.input_channels;
-  const Grid tiles(problem.images, [](const Image& image) {
+  const PositionGrid tiles(problem.images, [](const Image& image) {
     return Spatial{image.output[0], ceil_div(image.output[1], kLines),
                    ceil_div(image.output[2], kPixels)};
   });
@@ -99,7 +99,7 @@ void run(const Problem<float>& problem, const Epilogue<float>& first, const Epil
       const int64_t line = at[1] * kLines,
                     lines = std::min<int64_t>(kLines, image.output[1] - line);
       const int64_t row = line * kStride - image.low_padding[1];
-      Tile<kTaps, kStride> tile;
+      DepthwiseTile<kTaps, kStride> tile;
       tile.rows = bits_inside(row, tile.kRows, image.input[1]);
       tile.source_line = image.input[2] * channels;
       tile.target_line = image.output[2] * channels;
@@ -112,10 +112,10 @@ void run(const Problem<float>& problem, const Epilogue<float>& first, const Epil
         tile.columns = bits_inside(column, tile.kColumns, image.input[2]);
         tile.target = problem.y + written * channels;
         tile.count = std::min<int64_t>(kPixels, image.output[2] - pixel);
-        lines == kLines ? tile.template convolve<kLines>(problem.w, first, channels)
-                        : tile.template convolve<1>(problem.w, first, channels);
+        lines == kLines ? tile.template convolve<kLines>(problem.w, fused, channels)
+                        : tile.template convolve<1>(problem.w, fused, channels);
         for (int64_t i = 0; i < lines; ++i) {
-          rest.apply_in_place(
+          remaining.apply_in_place(
               {problem.y, channels, written + i * image.output[2], tile.count, 1, {0, channels}});
         }
       }
@@ -125,19 +125,19 @@ void run(const Problem<float>& problem, const Epilogue<float>& first, const Epil
 
 }  // namespace
 
-bool has_square_kernel(const Layer& layer) {
+bool has_unrolled_kernel(const Layer& layer) {
   const int64_t taps = layer.window[2], stride = layer.strides[2];
   return kRegisters == 32 && layer.direction == Direction::kForward && layer.rank == 2 &&
          (taps == 3 || taps == 5) && layer.window[1] == taps && stride <= 2 &&
          layer.strides[1] == stride && layer.dilation == Spatial{1, 1, 1};
 }
 
-void run_square_kernel(const Problem<float>& problem, const Epilogue<float>& first,
-                       const Epilogue<float>& rest, const Workers& workers) {
+void run_unrolled_kernel(const ConvProblem<float>& problem, const Epilogue<float>& fused,
+                         const Epilogue<float>& remaining, const Workers& workers) {
   if (kRegisters == 32) {  // or they are never called, and need no code
     constexpr decltype(&run<3, 1>) kByShape[2][2] = {{run<3, 1>, run<3, 2>},
                                                      {run<5, 1>, run<5, 2>}};
-    kByShape[problem.layer.window[2] == 5][problem.layer.strides[2] == 2](problem, first, rest,
+    kByShape[problem.layer.window[2] == 5][problem.layer.strides[2] == 2](problem, fused, remaining,
                                                                           workers);
   }
 }

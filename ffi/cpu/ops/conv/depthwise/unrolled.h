@@ -6,10 +6,10 @@
 namespace jaxops::cpu {
 
 // 3x3 and 5x5 at stride 1 or 2, where there are registers for two lines of sums.
-bool has_square_kernel(const Layer& layer);
+bool has_unrolled_kernel(const Layer& layer);
 
-// `first` is a bias and a clamp, and `rest` follows it.
-void run_square_kernel(const Problem<float>& problem, const Epilogue<float>& first,
-                       const Epilogue<float>& rest, const Workers& workers);
+// `fused` is a bias and a clamp, and `remaining` follows it.
+void run_unrolled_kernel(const ConvProblem<float>& problem, const Epilogue<float>& fused,
+                         const Epilogue<float>& remaining, const Workers& workers);
 
 }  // namespace jaxops::cpu

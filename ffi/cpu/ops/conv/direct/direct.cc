@@ -12,7 +12,7 @@ namespace {
 // so a panel need only fit well within that. The limit keeps rounding errors small.
 template <typename T>
 int64_t panel_depth(const Layer& layer) {
-  return std::clamp<int64_t>(layer.machine.caches.second / 8 / (kPanel<T> * sizeof(T)), 16, 512);
+  return std::clamp<int64_t>(layer.machine.caches.l2 / 8 / (kPanel<T> * sizeof(T)), 16, 512);
 }
 
 // Narrow groups are taken together, so that whole cache lines are used.
@@ -20,31 +20,31 @@ int64_t groups_at_once(const Layer& layer) { return ceil_div(64, layer.group_tar
 
 // For the forward pass and the input gradient.
 template <typename T>
-struct TargetTiling {
+struct DirectTiling {
   PatchChunks chunks;
   TargetBlocking<T> blocking;
   int64_t group_pitch, sum_pitch, block_size;
   bool in_place;  // Summing straight into the target lets its cache misses overlap the arithmetic.
 
-  TargetTiling(const Layer& layer, const Pass& pass, int64_t rows, int64_t workers)
-      : chunks(layer, pass, panel_depth<T>(layer)),
+  DirectTiling(const Layer& layer, const Subconv& subconv, int64_t rows, int64_t workers)
+      : chunks(layer, subconv, panel_depth<T>(layer)),
         blocking(layer, rows, limits(layer, rows, chunks.largest().depth()), workers),
         group_pitch(round_up(blocking.targets.largest(), kLanes<T>)),
-        sum_pitch(spread_pitch<T>(blocking.groups.largest() * group_pitch)),
+        sum_pitch(padded_pitch<T>(blocking.groups.largest() * group_pitch)),
         block_size(RightMatrix<T>::packed_size(chunks.largest().depth(), group_pitch)),
-        in_place(pass.fills_target() && layer.group_targets() % kLanes<T> == 0) {}
+        in_place(subconv.has_contiguous_target() && layer.group_targets() % kLanes<T> == 0) {}
 
   static BlockLimits limits(const Layer& layer, int64_t rows, int64_t depth) {
     // Enough rows to repay fetching a panel, and more where a row is little work.
     const int64_t row_work = depth * ceil_div(layer.target_channels(), kLanes<T>);
     const int64_t block_rows = (row_work < 128 ? 32 : 16) * kTileRows;
     // A block of sums takes an eighth of the near memory, and rows are few while 128 columns fit.
-    const int64_t sums = layer.machine.near_bytes() / 8 / sizeof(T);
+    const int64_t sums = layer.machine.cache_budget_bytes() / 8 / sizeof(T);
     const int64_t few_rows = std::max(sums / 128, block_rows);
     int64_t targets = sums / (rows <= few_rows ? few_rows : block_rows);
     // One block of a far kernel is fetched while another is in use.
-    if (layer.packed && is_far(layer, double(layer.kernel_size()) / kLanes<T>)) {
-      targets = std::min<int64_t>(targets, layer.machine.caches.second / 4 / sizeof(T) / depth);
+    if (layer.packed && exceeds_l2(layer, double(layer.kernel_size()) / kLanes<T>)) {
+      targets = std::min<int64_t>(targets, layer.machine.caches.l2 / 4 / sizeof(T) / depth);
     }
     return {block_rows, few_rows, groups_at_once(layer), targets};
   }
@@ -73,7 +73,7 @@ int64_t packed_size(const Layer& layer) {
 }
 
 template <typename T>
-void pack(const Problem<T>& problem, T* to) {
+void pack(const ConvProblem<T>& problem, T* to) {
   const Layer& layer = problem.layer;
   const PackedMatrices<T> matrices = packed_matrices<T>(layer, to);
   for (int64_t group = 0; group < layer.groups; ++group) {
@@ -85,11 +85,11 @@ void pack(const Problem<T>& problem, T* to) {
 
 // With `whole`, the selection is all of the pass's positions, in order.
 template <typename T>
-void run_pass(const Problem<T>& problem, const Pass& pass, const Selection& positions, bool whole,
-              const Workers& workers) {
+void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
+                 const PositionSubset& positions, bool whole, const Workers& workers) {
   const Layer& layer = problem.layer;
   if (positions.size == 0) return;
-  const TargetTiling<T> tiling(layer, pass, positions.size, workers.count());
+  const DirectTiling<T> tiling(layer, subconv, positions.size, workers.count());
   const PatchChunks& chunks = tiling.chunks;
   const TargetBlocking<T>& blocking = tiling.blocking;
   const int64_t group_sources = layer.group_sources(), group_targets = layer.group_targets();
@@ -97,24 +97,25 @@ void run_pass(const Problem<T>& problem, const Pass& pass, const Selection& posi
   const auto rows_of = [&](const PatchChunk& chunk) {
     return Range{0, chunk.depth()}.shifted(chunk.taps.begin * group_sources + chunk.channels.begin);
   };
-  const auto expect_packed = [&](Lookahead& ahead, int64_t item, Range some_chunks) {
+  const auto prefetch_packed = [&](Prefetcher& prefetcher, int64_t item, Range some_chunks) {
     const auto [rows, groups, target_part] = blocking[item];
     for (int64_t c = some_chunks.begin; c < some_chunks.end && groups.size() == 1; ++c) {
-      packed.expect(ahead, groups.begin, rows_of(chunks[c]), blocking.targets[target_part]);
+      packed.enqueue_prefetch(prefetcher, groups.begin, rows_of(chunks[c]),
+                              blocking.targets[target_part]);
     }
   };
   // Whether each item reads its part of the kernel from memory. A band's kernel is near too.
-  const bool in_band = problem.near.source || problem.near.target;
-  const bool streams =
+  const bool in_band = problem.cached.source || problem.cached.target;
+  const bool streams_kernel =
       packed.data && !in_band &&
-      (blocking.rows.parts <= 2 || is_far(layer, double(layer.kernel_size()) / kLanes<T>));
+      (blocking.rows.parts <= 2 || exceeds_l2(layer, double(layer.kernel_size()) / kLanes<T>));
   const KernelBlocks<T> kernel(
       problem, tiling.kernel_blocks(), packed.data ? 0 : tiling.block_size,
       !packed.data && blocking.shares_kernel(), workers,
       [&](int64_t block) {
         const PatchChunk chunk = chunks[block % chunks.size()];
         const int64_t column = block / chunks.size();
-        return KernelPart{&pass, chunk.taps, column / blocking.targets.parts, chunk.channels,
+        return KernelPart{&subconv, chunk.taps, column / blocking.targets.parts, chunk.channels,
                           blocking.targets[column % blocking.targets.parts]};
       },
       [&](const KernelPart& part, T* to) {
@@ -126,45 +127,49 @@ void run_pass(const Problem<T>& problem, const Pass& pass, const Selection& posi
         }
       });
   const int64_t source_width = layer.source_channels(), target_width = layer.target_channels();
-  const bool in_place = whole && tiling.in_place, pointwise = whole && pass.is_pointwise();
+  const bool in_place = whole && tiling.in_place, pointwise = whole && subconv.is_pointwise();
   const Epilogue<T>& epilogue = problem.epilogue;
-  const bool ends_in_registers = whole && pass.fills_target() && !(in_place && epilogue.empty());
+  const bool fuses_post_ops =
+      whole && subconv.has_contiguous_target() && !(in_place && epilogue.empty());
 
   // A piece's first block is one that nobody has fetched, so a packed kernel gets few pieces.
   const int64_t all = blocking.items(), few = std::min(all, std::max(2 * workers.count(), all / 8));
   const int64_t pieces = workers.pieces(packed.data ? few : all);
   workers.for_each(pieces, [&](int64_t piece) {
     const Range items = Range{0, all}.part(piece, pieces);
-    PatchTable<T> patches(problem, pass, chunks.largest(), blocking.rows.largest());
-    const Scratch<T> tile(in_place ? 0 : blocking.rows.largest(), tiling.sum_pitch);
-    const Scratch<T> room(kernel.private_size());
-    std::vector<Run> runs, next_runs;
-    Lookahead ahead;
+    IndirectionBuffer<T> patches(problem, subconv, chunks.largest(), blocking.rows.largest());
+    const ScratchBuffer<T> tile(in_place ? 0 : blocking.rows.largest(), tiling.sum_pitch);
+    const ScratchBuffer<T> buffer(kernel.private_size());
+    std::vector<PixelRun> runs, next_runs;
+    Prefetcher prefetcher;
     positions.find_runs(blocking[items.begin].rows, next_runs);
     for (int64_t index = items.begin; index < items.end; ++index) {
       const auto [rows, groups, target_part] = blocking[index];
       const Range targets = blocking.targets[target_part];
       runs.swap(next_runs);
-      ahead.clear();
-      if (streams) expect_packed(ahead, index, {1, chunks.size()});
+      prefetcher.clear();
+      if (streams_kernel) prefetch_packed(prefetcher, index, {1, chunks.size()});
       if (index + 1 < items.end) {
-        if (streams) expect_packed(ahead, index + 1, {0, 1});
+        if (streams_kernel) prefetch_packed(prefetcher, index + 1, {0, 1});
         const auto next = blocking[index + 1];
         const Range sources = channels_of(next.groups, group_sources, {0, group_sources});
         const Range results =
             channels_of(next.groups, group_targets, blocking.targets[next.target_part]);
         positions.find_runs(next.rows, next_runs);
-        for (const Run& run : next_runs) {
-          if (next.target_part == 0 && !problem.near.source)
-            pass.expect_source(ahead, problem.source(), sources, run, pass.last_tap());
-          if (!problem.near.target) pass.expect_target(ahead, problem.target(), results, run);
-          if (epilogue.residual) pass.expect_target(ahead, epilogue.residual, results, run);
+        for (const PixelRun& run : next_runs) {
+          if (next.target_part == 0 && !problem.cached.source)
+            subconv.prefetch_source(prefetcher, problem.source(), sources, run, subconv.last_tap());
+          if (!problem.cached.target)
+            subconv.prefetch_target(prefetcher, problem.target(), results, run);
+          if (epilogue.residual)
+            subconv.prefetch_target(prefetcher, epilogue.residual, results, run);
         }
       }
       int64_t height = 0;
-      for (const Run& run : runs) height += run.length;
+      for (const PixelRun& run : runs) height += run.length;
       if (height == 0) continue;
-      ahead.pace(height * groups.size() * targets.size() * volume(pass.taps) * group_sources);
+      prefetcher.pace(height * groups.size() * targets.size() * volume(subconv.taps) *
+                      group_sources);
       T* const sums = in_place ? problem.target() + rows.begin * target_width +
                                      groups.begin * group_targets + targets.begin
                                : tile.data();
@@ -177,40 +182,41 @@ void run_pass(const Problem<T>& problem, const Pass& pass, const Selection& posi
         for (int64_t group = groups.begin; group < groups.end; ++group) {
           const int64_t block = (group * blocking.targets.parts + target_part) * chunks.size() + c;
           const auto right =
-              packed.data
-                  ? packed.part(group, rows_of(chunk).begin, targets.begin)
-                  : RightMatrix<T>::packed(kernel.get(block, room.data(), ahead, shape.products()),
-                                           shape.depth, shape.columns);
-          const Ending<T> ending = Ending<T>{problem.target(),
-                                             epilogue.bias,
-                                             epilogue.residual,
-                                             target_width,
-                                             group * group_targets + targets.end,
-                                             epilogue.low(),
-                                             epilogue.high()}
-                                       .from(rows.begin, group * group_targets + targets.begin);
-          const bool ends = ends_in_registers && c + 1 == chunks.size();
-          const auto times = [&, first = groups.begin](const auto& left) {
-            multiply(shape, left, right, sums + (group - first) * group_pitch, pitch, c > 0, &ahead,
-                     ends ? &ending : nullptr);
+              packed.data ? packed.part(group, rows_of(chunk).begin, targets.begin)
+                          : RightMatrix<T>::packed(
+                                kernel.get(block, buffer.data(), prefetcher, shape.products()),
+                                shape.depth, shape.columns);
+          const PostOps<T> post_ops = PostOps<T>{problem.target(),
+                                                 epilogue.bias,
+                                                 epilogue.residual,
+                                                 target_width,
+                                                 group * group_targets + targets.end,
+                                                 epilogue.low(),
+                                                 epilogue.high()}
+                                          .from(rows.begin, group * group_targets + targets.begin);
+          const bool is_last_chunk = fuses_post_ops && c + 1 == chunks.size();
+          const auto multiply_by = [&, first = groups.begin](const auto& left) {
+            multiply(shape, left, right, sums + (group - first) * group_pitch, pitch, c > 0,
+                     &prefetcher, is_last_chunk ? &post_ops : nullptr);
           };
           const int64_t channel = group * group_sources + chunk.channels.begin;
           const T* pixels = problem.source() + channel;
-          pointwise ? times(LeftMatrix<T>{pixels + rows.begin * source_width, source_width, 1})
-                    : times(patches.rows(chunk, channel));
+          pointwise
+              ? multiply_by(LeftMatrix<T>{pixels + rows.begin * source_width, source_width, 1})
+              : multiply_by(patches.rows(chunk, channel));
         }
       }
       for (int64_t group = groups.begin; group < groups.end; ++group) {
         const Range channels = targets.shifted(group * group_targets);
         const T* from = sums + (group - groups.begin) * group_pitch;
-        if (whole && pass.fills_target()) {
-          epilogue.after_clamp().apply_in_place(
+        if (whole && subconv.has_contiguous_target()) {
+          epilogue.without_clamp().apply_in_place(
               {problem.target(), target_width, rows.begin, rows.size(), 1, channels});
           continue;
         }
-        for (const Run& run : runs) {
+        for (const PixelRun& run : runs) {
           problem.epilogue.apply({problem.target(), target_width, run.target, run.length,
-                                  pass.target_step[2], channels},
+                                  subconv.target_step[2], channels},
                                  from, pitch);
           from += run.length * pitch;
         }
@@ -221,31 +227,31 @@ void run_pass(const Problem<T>& problem, const Pass& pass, const Selection& posi
 
 // An item sums one block of the kernel over one part of the pixels.
 template <typename T>
-struct KernelTiling {
+struct DirectKernelGradTiling {
   Split groups, targets;
   int64_t block_rows;
   PatchChunks chunks;
   int64_t parts, sum_pitch;
-  bool copies;  // x, whose pixels are too far apart to stay in the first-level cache
-  bool packs;   // dy, if its rows end inside a vector or would crowd into a few cache sets
+  bool copies_x;  // x, whose pixels are too far apart to stay in the first-level cache
+  bool packs_dy;  // dy, if its rows end inside a vector or would crowd into a few cache sets
 
-  KernelTiling(const Layer& layer, const Pass& pass, int64_t rows, int64_t workers)
+  DirectKernelGradTiling(const Layer& layer, const Subconv& subconv, int64_t rows, int64_t workers)
       : groups(Split::at_most(layer.groups, groups_at_once(layer))),
         targets(Split::at_most(layer.group_targets(), 256, kPanel<T>)),
         block_rows(std::max<int64_t>(panel_depth<T>(layer) / 4, 8)),
         // The sums take up to a quarter of the second-level cache.
-        chunks(layer, pass,
-               layer.machine.caches.second / 4 / sizeof(T) /
+        chunks(layer, subconv,
+               layer.machine.caches.l2 / 4 / sizeof(T) /
                    (groups.largest() * round_up(targets.largest(), kLanes<T>))) {
     // Copies of the kernel cost more than reading few pixels twice.
     if (rows < 4 * block_rows) targets.balance(chunks.size() * groups.parts, workers);
     parts = count_parts(rows, 16 * block_rows, blocks(), workers);
-    sum_pitch = spread_pitch<T>(targets.largest());
+    sum_pitch = padded_pitch<T>(targets.largest());
     const int64_t width = layer.output_channels;
-    packs = layer.group_targets() % kLanes<T> != 0 ||
-            (width > kPanel<T> && width * sizeof(T) % 256 == 0);
-    copies = chunks.largest().segment_length() >= 32 && targets.largest() > kPanel<T> &&
-             !layer.machine.hides_second_cache();
+    packs_dy = layer.group_targets() % kLanes<T> != 0 ||
+               (width > kPanel<T> && width * sizeof(T) % 256 == 0);
+    copies_x = chunks.largest().segment_length() >= 32 && targets.largest() > kPanel<T> &&
+               !layer.machine.hides_l2_latency();
   }
 
   int64_t blocks() const { return chunks.size() * groups.parts * targets.parts; }
@@ -258,11 +264,11 @@ struct KernelTiling {
 };
 
 template <typename T>
-void run_kernel_gradient(const Problem<T>& problem, const Workers& workers) {
+void run_kernel_gradient(const ConvProblem<T>& problem, const Workers& workers) {
   const Layer& layer = problem.layer;
-  const Pass pass(layer, problem.images);
-  const Grid positions = pass.positions();
-  const KernelTiling<T> tiling(layer, pass, positions.size(), workers.count());
+  const Subconv subconv(layer, problem.images);
+  const PositionGrid positions = subconv.positions();
+  const DirectKernelGradTiling<T> tiling(layer, subconv, positions.size(), workers.count());
   const PartialSums<T> partial(problem.w, layer.kernel_size(), tiling.parts);
   const int64_t width = layer.output_channels, group_sums = tiling.group_sums();
   const int64_t group_sources = layer.group_sources(), group_targets = layer.group_targets();
@@ -275,15 +281,15 @@ void run_kernel_gradient(const Problem<T>& problem, const Workers& workers) {
     const Range targets = tiling.targets[column % tiling.targets.parts];
     const Range pixels = Range{0, positions.size()}.part(part, tiling.parts);
     const Split row_blocks = Split::at_most(pixels.size(), tiling.block_rows);
-    PatchTable<T> patches(problem, pass, chunk, tiling.block_rows);
-    const Scratch<T> panels(tiling.panels_size()), sums(groups.size(), group_sums);
+    IndirectionBuffer<T> patches(problem, subconv, chunk, tiling.block_rows);
+    const ScratchBuffer<T> panels(tiling.panels_size()), sums(groups.size(), group_sums);
     const Range sources = channels_of(groups, group_sources, chunk.channels);
-    const Spatial last_tap = pass.tap_at(chunk.taps.end - 1);
+    const Spatial last_tap = subconv.tap_at(chunk.taps.end - 1);
     const Range results = channels_of(groups, group_targets, targets);
     const int64_t segments = chunk.segments(), length = chunk.segment_length();
-    const int64_t copy_pitch = spread_pitch<T>(length);
-    const Scratch<T> copied(tiling.copies ? tiling.block_rows : 0, copy_pitch);
-    const auto hand_in = [&](bool add) {
+    const int64_t copy_pitch = padded_pitch<T>(length);
+    const ScratchBuffer<T> copied(tiling.copies_x ? tiling.block_rows : 0, copy_pitch);
+    const auto flush_sums = [&](bool add) {
       T* first = partial[part] + (chunk.taps.begin * group_sources + chunk.channels.begin) * width;
       for (int64_t group = groups.begin; group < groups.end; ++group) {
         for (int64_t k = 0; k < chunk.depth(); ++k) {
@@ -293,45 +299,46 @@ void run_kernel_gradient(const Problem<T>& problem, const Workers& workers) {
         }
       }
     };
-    std::vector<Run> runs, next_runs;
-    Lookahead ahead;
-    pass.find_runs(positions, row_blocks[0].shifted(pixels.begin), next_runs);
+    std::vector<PixelRun> runs, next_runs;
+    Prefetcher prefetcher;
+    subconv.find_runs(positions, row_blocks[0].shifted(pixels.begin), next_runs);
     for (int64_t block = 0; block < row_blocks.parts; ++block) {
       const Range rows = row_blocks[block].shifted(pixels.begin);
       runs.swap(next_runs);
-      ahead.clear();
+      prefetcher.clear();
       if (block + 1 < row_blocks.parts) {
-        pass.find_runs(positions, row_blocks[block + 1].shifted(pixels.begin), next_runs);
-        for (const Run& run : next_runs) {
-          pass.expect_source(ahead, problem.x, sources, run, last_tap);
-          pass.expect_target(ahead, problem.y, results, run);
+        subconv.find_runs(positions, row_blocks[block + 1].shifted(pixels.begin), next_runs);
+        for (const PixelRun& run : next_runs) {
+          subconv.prefetch_source(prefetcher, problem.x, sources, run, last_tap);
+          subconv.prefetch_target(prefetcher, problem.y, results, run);
         }
       }
-      ahead.pace(rows.size() * groups.size() * targets.size() * chunk.depth());
+      prefetcher.pace(rows.size() * groups.size() * targets.size() * chunk.depth());
       patches.locate(runs, chunk);
       for (int64_t group = groups.begin; group < groups.end; ++group) {
         const T* dy = problem.y + rows.begin * width + group * group_targets + targets.begin;
         auto right = RightMatrix<T>::row_major(dy, width);
-        if (tiling.packs) {
+        if (tiling.packs_dy) {
           right = RightMatrix<T>::packed(panels.data(), rows.size(), targets.size());
           pack_panels(panels.data(), right, dy, width, rows.size(), targets.size(), false);
         }
         for (int64_t segment = 0; segment < segments; ++segment) {
-          const auto times = [&](const auto& left) {
+          const auto multiply_by = [&](const auto& left) {
             multiply(
                 {length, targets.size(), rows.size()}, left, right,
                 &sums[(group - groups.begin) * group_sums + segment * length * tiling.sum_pitch],
-                tiling.sum_pitch, block % kBlocksPerSum > 0, &ahead);
+                tiling.sum_pitch, block % kBlocksPerSum > 0, &prefetcher);
           };
           const auto x = patches.columns(segment, group * group_sources + chunk.channels.begin);
-          for (int64_t k = 0; k < rows.size() && tiling.copies; ++k) {
+          for (int64_t k = 0; k < rows.size() && tiling.copies_x; ++k) {
             copy(&copied[k * copy_pitch], x.starts[k] + x.offset, length);
           }
-          tiling.copies ? times(LeftMatrix<T>{copied.data(), 1, copy_pitch}) : times(x);
+          tiling.copies_x ? multiply_by(LeftMatrix<T>{copied.data(), 1, copy_pitch})
+                          : multiply_by(x);
         }
       }
       if ((block + 1) % kBlocksPerSum == 0 || block + 1 == row_blocks.parts) {
-        hand_in(block >= kBlocksPerSum);
+        flush_sums(block >= kBlocksPerSum);
       }
     }
   });
@@ -343,14 +350,14 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
   if (layer.channels_first) return std::nullopt;
   const double groups = double(layer.groups);
   const double vectors = groups * double(ceil_div(layer.group_targets(), kLanes<T>));
-  return sum_over_passes(layer, [&](const Pass& pass, const Spatial& count) {
+  return sum_over_subconvs(layer, [&](const Subconv& subconv, const Spatial& count) {
     const int64_t rows = layer.images * volume(count);
     const double runs = double(rows / count[2]),
-                 depth = double(volume(pass.taps) * layer.group_sources());
+                 depth = double(volume(subconv.taps) * layer.group_sources());
     Work work;
     int64_t workspace, items;
-    if (layer.sums_pixels()) {
-      const KernelTiling<T> tiling(layer, pass, rows, workers);
+    if (layer.is_kernel_grad()) {
+      const DirectKernelGradTiling<T> tiling(layer, subconv, rows, workers);
       const PatchChunk chunk = tiling.chunks.largest();
       const double blocks = double(ceil_div(rows, tiling.block_rows));
       const double length = double(chunk.segment_length());
@@ -359,30 +366,33 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
       // A tile of few rows waits on its multiply-adds as a thin one does.
       work.add(Cost::kThinStep, not_negative(kTileRows - chunk.segment_length()) * double(rows) *
                                     groups * depth / length);
-      work.add(tiling.chunks.locating(double(rows), runs + blocks),
+      work.add(tiling.chunks.locate_work(double(rows), runs + blocks),
                double(tiling.groups.parts * tiling.targets.parts));
-      work.add(Cost::kCopy, tiling.packs * double(rows * tiling.chunks.size()) * vectors);
+      work.add(Cost::kCopy, tiling.packs_dy * double(rows * tiling.chunks.size()) * vectors);
       work.add(Cost::kCopy,
-               tiling.copies * double(rows * tiling.targets.parts) * groups * depth / kLanes<T>);
+               tiling.copies_x * double(rows * tiling.targets.parts) * groups * depth / kLanes<T>);
       work.add(Cost::kPack, double(tiling.parts) * depth * vectors);
       workspace = tiling.workspace(layer, workers);
       items = tiling.parts * tiling.blocks();
     } else {
-      const TargetTiling<T> tiling(layer, pass, rows, workers);
+      const DirectTiling<T> tiling(layer, subconv, rows, workers);
       const TargetBlocking<T>& blocking = tiling.blocking;
       const double chunks = double(tiling.chunks.size()), blocks = double(blocking.rows.parts);
       // Tiles skip lines of padding, unless they straddle a line that is not.
       const double straddling = (kTileRows - 1.0) / double(count[1] * count[2]);
-      const double real = pass.real_share(0) * std::min(pass.real_share(1) + straddling, 1.0);
+      const double valid =
+          subconv.valid_fraction(0) * std::min(subconv.valid_fraction(1) + straddling, 1.0);
       work = product_work<T>(groups * blocks * chunks, double(rows) / blocks, layer.group_targets(),
-                             real * depth / chunks);
-      if (!pass.is_pointwise()) {
-        work.add(tiling.chunks.locating(double(rows), runs + blocks), double(blocking.columns()));
+                             valid * depth / chunks);
+      if (!subconv.is_pointwise()) {
+        work.add(tiling.chunks.locate_work(double(rows), runs + blocks),
+                 double(blocking.columns()));
       }
       work.add(Cost::kCopy, !tiling.in_place * double(rows) * vectors);
       const double packings = layer.packed ? 0 : blocking.shares_kernel() ? 1 : blocks;
-      work.add(layer.backward() ? Cost::kPackTransposed : Cost::kPack, packings * depth * vectors);
-      work.add(Cost::kFarVector, is_far(layer, depth * vectors) * blocks * depth * vectors);
+      work.add(layer.is_input_grad() ? Cost::kPackTransposed : Cost::kPack,
+               packings * depth * vectors);
+      work.add(Cost::kFarVector, exceeds_l2(layer, depth * vectors) * blocks * depth * vectors);
       workspace = tiling.workspace(layer, workers);
       items = blocking.items();
     }
@@ -391,28 +401,28 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
 }
 
 template <typename T>
-void run(const Problem<T>& problem, const Workers& workers) {
-  if (problem.layer.sums_pixels()) return run_kernel_gradient(problem, workers);
-  for_passes<T>(problem, workers, [&](const std::vector<Pass>& passes) {
-    for (const Pass& pass : passes) {
-      const Grid grid = pass.positions();
-      const auto find_runs = [&](Range range, std::vector<Run>& runs) {
-        pass.find_runs(grid, range, runs);
+void run(const ConvProblem<T>& problem, const Workers& workers) {
+  if (problem.layer.is_kernel_grad()) return run_kernel_gradient(problem, workers);
+  for_subconvs<T>(problem, workers, [&](const std::vector<Subconv>& subconvs) {
+    for (const Subconv& subconv : subconvs) {
+      const PositionGrid grid = subconv.positions();
+      const auto find_runs = [&](Range range, std::vector<PixelRun>& runs) {
+        subconv.find_runs(grid, range, runs);
       };
-      run_pass(problem, pass, {grid.size(), find_runs}, true, workers);
+      run_subconv(problem, subconv, {grid.size(), find_runs}, true, workers);
     }
   });
 }
 
 }  // namespace
 
-void run_directly(const Problem<float>& problem, const Pass& pass, const Selection& selection,
-                  const Workers& workers) {
-  run_pass(problem, pass, selection, false, workers);
+void run_direct_on_subset(const ConvProblem<float>& problem, const Subconv& subconv,
+                          const PositionSubset& subset, const Workers& workers) {
+  run_subconv(problem, subconv, subset, false, workers);
 }
 
 template <typename T>
-Algorithm<T> direct() {
+ConvAlgorithm<T> direct() {
   return {"direct",
           "kernel to panels",
           estimate<T>,
@@ -422,7 +432,7 @@ Algorithm<T> direct() {
           {packed_size<T>, pack<T>, false}};
 }
 
-template Algorithm<float> direct();
-template Algorithm<double> direct();
+template ConvAlgorithm<float> direct();
+template ConvAlgorithm<double> direct();
 
 }  // namespace jaxops::cpu

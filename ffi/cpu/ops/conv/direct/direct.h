@@ -5,13 +5,13 @@
 
 namespace jaxops::cpu {
 
-struct Selection {
+struct PositionSubset {
   int64_t size;
   // Replaces `runs` with a range's positions. Some numbers may stand for none.
-  std::function<void(Range, std::vector<Run>& runs)> find_runs;
+  std::function<void(Range, std::vector<PixelRun>& runs)> find_runs;
 };
 
-void run_directly(const Problem<float>& problem, const Pass& pass, const Selection& selection,
-                  const Workers& workers);
+void run_direct_on_subset(const ConvProblem<float>& problem, const Subconv& subconv,
+                          const PositionSubset& subset, const Workers& workers);
 
 }  // namespace jaxops::cpu

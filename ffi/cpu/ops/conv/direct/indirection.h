@@ -20,14 +20,14 @@ struct PatchChunk {
 
 class PatchChunks {
  public:
-  PatchChunks(const Layer& layer, const Pass& pass, int64_t limit)
-      : lines_(Split::at_most(pass.taps[0] * pass.taps[1],
-                              limit / (pass.taps[2] * layer.group_sources()))),
-        columns_(Split::at_most(pass.taps[2], limit / layer.group_sources())),
+  PatchChunks(const Layer& layer, const Subconv& subconv, int64_t limit)
+      : lines_(Split::at_most(subconv.taps[0] * subconv.taps[1],
+                              limit / (subconv.taps[2] * layer.group_sources()))),
+        columns_(Split::at_most(subconv.taps[2], limit / layer.group_sources())),
         channels_(Split::at_most(layer.group_sources(), limit, 16)),
         // Neighbouring taps read neighbouring memory. Joining them costs a copy at the image's
         // edges, which only short segments repay.
-        joins_(layer.groups == 1 && pass.tap_step[2] == 1 && layer.group_sources() < 32 &&
+        joins_(layer.groups == 1 && subconv.tap_step[2] == 1 && layer.group_sources() < 32 &&
                channels_.parts == 1) {}
 
   int64_t size() const { return lines_.parts * columns_.parts * channels_.parts; }
@@ -41,7 +41,7 @@ class PatchChunks {
   }
 
   // The work of locating all chunks of `rows` patches that lie in `runs` runs.
-  Work locating(double rows, double runs) const {
+  Work locate_work(double rows, double runs) const {
     const int64_t segments = lines_.size * (joins_ ? columns_.parts : columns_.size);
     Work work;
     work.add(Cost::kLocate, rows * double(segments));
@@ -55,11 +55,12 @@ class PatchChunks {
 };
 
 template <typename T>
-class PatchTable {
+class IndirectionBuffer {
  public:
   // For up to `rows` patches at a time.
-  PatchTable(const Problem<T>& problem, const Pass& pass, const PatchChunk& largest, int64_t rows)
-      : pass_(pass),
+  IndirectionBuffer(const ConvProblem<T>& problem, const Subconv& subconv,
+                    const PatchChunk& largest, int64_t rows)
+      : subconv_(subconv),
         source_(problem.source()),
         width_(problem.layer.source_channels()),
         pitch_(rows),
@@ -70,16 +71,16 @@ class PatchTable {
   }
 
   // Finds the chunk's taps in the runs' patches. That serves any of their channels.
-  void locate(const std::vector<Run>& runs, const PatchChunk& chunk) {
-    const int64_t span = chunk.span, step = pass_.source_step[2], width = width_;
+  void locate(const std::vector<PixelRun>& runs, const PatchChunk& chunk) {
+    const int64_t span = chunk.span, step = subconv_.source_step[2], width = width_;
     const T* const zeros = zeros_.data();
     T* edge = edges_.data();
-    Spatial tap = pass_.tap_at(chunk.taps.begin);
+    Spatial tap = subconv_.tap_at(chunk.taps.begin);
     for (int64_t segment = 0, count = chunk.segments(); segment < count; ++segment) {
-      const Spatial offset{tap[0] * pass_.tap_step[0], tap[1] * pass_.tap_step[1],
-                           tap[2] * pass_.tap_step[2]};
+      const Spatial offset{tap[0] * subconv_.tap_step[0], tap[1] * subconv_.tap_step[1],
+                           tap[2] * subconv_.tap_step[2]};
       const T** to = &starts_[segment * pitch_];
-      for (const Run& run : runs) {
+      for (const PixelRun& run : runs) {
         const int64_t line =
             run.view.source_line(run.source[0] + offset[0], run.source[1] + offset[1]);
         const int64_t columns = line < 0 ? 0 : run.view.source_size[2];
@@ -100,8 +101,9 @@ class PatchTable {
           edge += span * width;
         }
       }
-      if ((tap[2] += span) < pass_.taps[2]) continue;
-      tap = tap[1] + 1 < pass_.taps[1] ? Spatial{tap[0], tap[1] + 1, 0} : Spatial{tap[0] + 1, 0, 0};
+      if ((tap[2] += span) < subconv_.taps[2]) continue;
+      tap = tap[1] + 1 < subconv_.taps[1] ? Spatial{tap[0], tap[1] + 1, 0}
+                                          : Spatial{tap[0] + 1, 0, 0};
     }
   }
 
@@ -115,11 +117,11 @@ class PatchTable {
   }
 
  private:
-  const Pass& pass_;
+  const Subconv& subconv_;
   const T* source_;
   int64_t width_, pitch_;
-  Scratch<const T*> starts_;
-  Scratch<T> zeros_, edges_;  // for segments that lie wholly, or partly, in the padding
+  ScratchBuffer<const T*> starts_;
+  ScratchBuffer<T> zeros_, edges_;  // for segments that lie wholly, or partly, in the padding
 };
 
 }  // namespace jaxops::cpu

@@ -7,12 +7,12 @@ namespace jaxops::cpu {
 namespace {
 
 // A tile's lines share the source lines that they load.
-constexpr int kLines = 4, kVectors = kRegisters / 8, kLoneLineVectors = 8;
+constexpr int kLines = 4, kVectors = kRegisters / 8, kSingleLineVectors = 8;
 constexpr int64_t kStripColumns = 2048;
 
 // A few lines of one plane's result.
 template <typename T>
-struct Strip {
+struct FilterStrip {
   const T* plane;
   Spatial size, first;  // of the source, and where the strip's first tap reads
   Spatial taps;
@@ -24,7 +24,7 @@ struct Strip {
 };
 
 template <int kRows, int kCount, bool kAtEdge, typename T>
-[[gnu::noinline]] void filter_tile(const Strip<T>& strip, int64_t column) {
+[[gnu::noinline]] void filter_tile(const FilterStrip<T>& strip, int64_t column) {
   Vec<T> sums[kRows][kCount];
   unroll<kRows>([&](auto r) JAXOPS_LAMBDA {
     unroll<kCount>([&](auto v) JAXOPS_LAMBDA { sums[r][v] = splat(strip.bias); });
@@ -37,9 +37,9 @@ template <int kRows, int kCount, bool kAtEdge, typename T>
         ((strip.first[0] + depth) * strip.size[1] + strip.first[1] + lines.begin) * width;
     for (int64_t tap = 0; tap < strip.taps[2]; ++tap) {
       const int64_t left = strip.first[2] + column + tap;
-      LaneRange<T> real[kCount];
+      LaneRange<T> valid[kCount];
       unroll<kAtEdge * kCount>([&](auto v) JAXOPS_LAMBDA {
-        real[v] = {-left - v * kLanes<T>, width - left - v * kLanes<T>};
+        valid[v] = {-left - v * kLanes<T>, width - left - v * kLanes<T>};
       });
       const T* weights =
           strip.weights + depth * strip.weight_steps[0] + tap * strip.weight_steps[2];
@@ -47,7 +47,7 @@ template <int kRows, int kCount, bool kAtEdge, typename T>
         Vec<T> values[kCount];
         unroll<kCount>([&](auto v) JAXOPS_LAMBDA {
           const int64_t from = at + v * kLanes<T>;
-          values[v] = kAtEdge ? real[v].load(strip.plane, from) : load(strip.plane + from);
+          values[v] = kAtEdge ? valid[v].load(strip.plane, from) : load(strip.plane + from);
           if constexpr (kRows > 1) keep_in_register(values[v]);
         });
         unroll<kRows>([&](auto r) JAXOPS_LAMBDA {
@@ -70,7 +70,7 @@ template <int kRows, int kCount, bool kAtEdge, typename T>
 }
 
 template <int kRows, int kCount, typename T>
-void filter_strip(const Strip<T>& strip) {
+void filter_strip(const FilterStrip<T>& strip) {
   constexpr int64_t kColumns = kCount * kLanes<T>;
   for (int64_t column = 0; column < strip.columns; column += kColumns) {
     const int64_t left = strip.first[2] + column, rest = strip.columns - column;
@@ -85,32 +85,32 @@ void filter_strip(const Strip<T>& strip) {
 }
 
 template <typename T>
-void run(const Problem<T>& problem, const Workers& workers) {
+void run(const ConvProblem<T>& problem, const Workers& workers) {
   const Layer& layer = problem.layer;
-  const Pass pass(layer, problem.images);
-  const int64_t channels = layer.groups, direction = layer.backward() ? -channels : channels;
-  const Spatial weight_steps{direction * pass.taps[1] * pass.taps[2], direction * pass.taps[2],
-                             direction};
-  const T* const weights = problem.w + pass.kernel_tap(0) * channels;
-  const Epilogue<T> rest = problem.epilogue.without_bias();
-  const Grid strips(problem.images, [&](const Image& image) {
-    const Spatial count = pass.view(image).count;
+  const Subconv subconv(layer, problem.images);
+  const int64_t channels = layer.groups, direction = layer.is_input_grad() ? -channels : channels;
+  const Spatial weight_steps{direction * subconv.taps[1] * subconv.taps[2],
+                             direction * subconv.taps[2], direction};
+  const T* const weights = problem.w + subconv.kernel_tap(0) * channels;
+  const Epilogue<T> remaining = problem.epilogue.without_bias();
+  const PositionGrid strips(problem.images, [&](const Image& image) {
+    const Spatial count = subconv.view(image).count;
     return Spatial{channels * count[0], ceil_div(count[1], kLines),
                    ceil_div(count[2], kStripColumns)};
   });
   workers.for_ranges(strips.size(), 1, [&](Range range) {
     strips.for_runs(range, [&](int64_t image, const Spatial& index, int64_t length) {
-      const View view = pass.view(image);
+      const SubconvView view = subconv.view(image);
       const int64_t channel = view.count[0] == 1 ? index[0] : index[0] / view.count[0];
       for (int64_t i = index[2]; i < index[2] + length; ++i) {
         const Spatial at{index[0] - channel * view.count[0], index[1] * kLines, i * kStripColumns};
-        const int64_t first = pass.target_pixel(view, at) + view.target_start * (channels - 1) +
+        const int64_t first = subconv.target_pixel(view, at) + view.target_start * (channels - 1) +
                               channel * volume(view.count);
-        const Strip<T> strip{
+        const FilterStrip<T> strip{
             problem.source() + view.source_start * channels + channel * volume(view.source_size),
             view.source_size,
-            pass.source_position(view, at),
-            pass.taps,
+            subconv.source_position(view, at),
+            subconv.taps,
             weights + channel,
             weight_steps,
             problem.epilogue.bias ? sum_from(problem.epilogue.bias[channel]) : 0,
@@ -119,9 +119,9 @@ void run(const Problem<T>& problem, const Workers& workers) {
             std::min<int64_t>(kLines, view.count[1] - at[1]),
             std::min(kStripColumns, view.count[2] - at[2])};
         strip.lines > 1 ? filter_strip<kLines, kVectors>(strip)
-                        : filter_strip<1, kLoneLineVectors>(strip);
+                        : filter_strip<1, kSingleLineVectors>(strip);
         // With one channel and no bias, a line is as good as one wide pixel.
-        rest.apply_in_place(
+        remaining.apply_in_place(
             {problem.target(), 1, first, strip.lines, strip.pitch, {0, strip.columns}});
       }
     });
@@ -130,21 +130,21 @@ void run(const Problem<T>& problem, const Workers& workers) {
 
 template <typename T>
 std::optional<Estimate> estimate(const Layer& layer, int64_t) {
-  if (layer.group_sources() != 1 || layer.group_targets() != 1 || layer.sums_pixels() ||
+  if (layer.group_sources() != 1 || layer.group_targets() != 1 || layer.is_kernel_grad() ||
       (layer.groups > 1 && !layer.channels_first) || !layer.unit_strides() ||
       layer.dilation != Spatial{1, 1, 1}) {
     return std::nullopt;
   }
-  return sum_over_passes(layer, [&](const Pass& pass, const Spatial& count) {
+  return sum_over_subconvs(layer, [&](const Subconv& subconv, const Spatial& count) {
     const int64_t lines = count[1] > 1 ? kLines : 1,
-                  half = (lines > 1 ? kVectors : kLoneLineVectors) / 2;
+                  half = (lines > 1 ? kVectors : kSingleLineVectors) / 2;
     const double strips =
         double(layer.images * layer.groups * count[0] * ceil_div(count[1], lines));
     const double halves = strips * double(ceil_div(count[2], half * kLanes<T>));
-    const double sweeps = halves * double(pass.taps[0] * pass.taps[2]);
+    const double sweeps = halves * double(subconv.taps[0] * subconv.taps[2]);
     Estimate estimate;
-    estimate.work.add(Cost::kPlaneMultiplyAdd, sweeps * double(half * lines * pass.taps[1]));
-    estimate.work.add(Cost::kPlaneLoad, sweeps * double(half * (lines + pass.taps[1] - 1)));
+    estimate.work.add(Cost::kPlaneMultiplyAdd, sweeps * double(half * lines * subconv.taps[1]));
+    estimate.work.add(Cost::kPlaneLoad, sweeps * double(half * (lines + subconv.taps[1] - 1)));
     estimate.work.add(Cost::kFilterSweep, sweeps);
     estimate.work.add(Cost::kPlaneLine, strips * double(lines));
     return estimate;
@@ -154,11 +154,11 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t) {
 }  // namespace
 
 template <typename T>
-Algorithm<T> filter() {
+ConvAlgorithm<T> filter() {
   return {"filter", "", estimate<T>, run<T>};
 }
 
-template Algorithm<float> filter();
-template Algorithm<double> filter();
+template ConvAlgorithm<float> filter();
+template ConvAlgorithm<double> filter();
 
 }  // namespace jaxops::cpu

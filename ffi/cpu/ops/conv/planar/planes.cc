@@ -29,14 +29,15 @@ JAXOPS_INLINE void for_channel_vectors(Range channels, Body&& body) {
 }
 
 template <typename T>
-void pixels_to_sheets(T* const* pixels, int64_t length, Range channels, T* sheets, int64_t size) {
+void pixels_to_planes(T* const* pixels, int64_t length, Range channels, T* planes, int64_t size) {
   for (int64_t at = 0; at < length; at += kLanes<T>) {
     for_channel_vectors<T>(channels, [&](int64_t channel, int64_t count, auto most) JAXOPS_LAMBDA {
       Vec<T> rows[kLanes<T>];
-      unroll<kLanes<T>>(
-          [&](auto i) JAXOPS_LAMBDA { rows[i] = load_few<most>(pixels[at + i] + channel, count); });
+      unroll<kLanes<T>>([&](auto i) JAXOPS_LAMBDA {
+        rows[i] = load_narrow<most>(pixels[at + i] + channel, count);
+      });
       transpose<T>(rows);
-      T* to = sheets + (channel - channels.begin) * size + at;
+      T* to = planes + (channel - channels.begin) * size + at;
       unroll<most>([&](auto i) JAXOPS_LAMBDA {
         if (i < count) store(to + i * size, rows[i]);
       });
@@ -45,17 +46,18 @@ void pixels_to_sheets(T* const* pixels, int64_t length, Range channels, T* sheet
 }
 
 template <typename T>
-void sheets_to_pixels(const T* sheets, int64_t size, T* const* pixels, int64_t length,
+void planes_to_pixels(const T* planes, int64_t size, T* const* pixels, int64_t length,
                       Range channels) {
   for (int64_t at = 0; at < length; at += kLanes<T>) {
     for_channel_vectors<T>(channels, [&](int64_t channel, int64_t count, auto most) JAXOPS_LAMBDA {
       Vec<T> rows[kLanes<T>];
-      const T* from = sheets + (channel - channels.begin) * size + at;
+      const T* from = planes + (channel - channels.begin) * size + at;
       unroll<most>([&](auto i)
                        JAXOPS_LAMBDA { rows[i] = load(from + (i < count ? i * size : 0)); });
       transpose_first<T, most>(rows);
-      unroll<kLanes<T>>(
-          [&](auto i) JAXOPS_LAMBDA { store_few<most>(pixels[at + i] + channel, rows[i], count); });
+      unroll<kLanes<T>>([&](auto i) JAXOPS_LAMBDA {
+        store_narrow<most>(pixels[at + i] + channel, rows[i], count);
+      });
     });
   }
 }
@@ -63,29 +65,29 @@ void sheets_to_pixels(const T* sheets, int64_t size, T* const* pixels, int64_t l
 }  // namespace
 
 template <typename T>
-Sheets<T>::Sheets(const Problem<T>& problem, const Pass& pass, const SheetLayout& layout,
-                  int64_t sources, int64_t targets)
+PlaneBuffers<T>::PlaneBuffers(const ConvProblem<T>& problem, const Subconv& subconv,
+                              const PlaneLayout& layout, int64_t sources, int64_t targets)
     : problem_(problem),
-      pass_(pass),
+      subconv_(subconv),
       layout_(layout),
       channels_first_(problem.layer.channels_first),
       source_channels_(sources),
-      source_size_(layout.sheet_size(layout[1].margin)),
-      target_size_(layout.sheet_size(0)),
+      source_size_(layout.plane_size(layout[1].halo)),
+      target_size_(layout.plane_size(0)),
       sources_(layout.phases(), sources, source_size_),
       targets_(targets, target_size_),
       zeros_(std::max(problem.layer.input_channels, problem.layer.output_channels)),
-      unused_(problem.layer.target_channels()),
+      discard_(problem.layer.target_channels()),
       pixels_(source_size_) {
   zero(zeros_.data(), std::max(problem.layer.input_channels, problem.layer.output_channels));
 }
 
 template <typename T>
-auto Sheets<T>::source_area(const Block& block, const Spatial& phase) const -> Area {
-  const Spatial &size = block.view.source_size, &step = pass_.source_step;
-  Spatial first = pass_.source_position(block.view, block.at);
-  for (int axis = 0; axis < 3; ++axis) first[axis] += phase[axis] * pass_.tap_step[axis];
-  const int64_t width = problem_.layer.source_channels(), lines = block.rows + layout_[1].margin;
+auto PlaneBuffers<T>::source_area(const PlanarBlock& block, const Spatial& phase) const -> Area {
+  const Spatial &size = block.view.source_size, &step = subconv_.source_step;
+  Spatial first = subconv_.source_position(block.view, block.at);
+  for (int axis = 0; axis < 3; ++axis) first[axis] += phase[axis] * subconv_.tap_step[axis];
+  const int64_t width = problem_.layer.source_channels(), lines = block.rows + layout_[1].halo;
   Area area{const_cast<T*>(problem_.source()) + block.view.source_start * width,
             width,
             volume(size),
@@ -105,13 +107,13 @@ auto Sheets<T>::source_area(const Block& block, const Spatial& phase) const -> A
 }
 
 template <typename T>
-auto Sheets<T>::target_area(const Block& block) const -> Area {
-  const Spatial &size = block.view.target_size, &step = pass_.target_step;
+auto PlaneBuffers<T>::target_area(const PlanarBlock& block) const -> Area {
+  const Spatial &size = block.view.target_size, &step = subconv_.target_step;
   const int64_t width = problem_.layer.target_channels();
   return {problem_.target() + block.view.target_start * width,
           width,
           volume(size),
-          pass_.target_pixel(block.view, block.at) - block.view.target_start,
+          subconv_.target_pixel(block.view, block.at) - block.view.target_start,
           step[1] * size[2],
           step[2],
           block.rows,
@@ -121,39 +123,43 @@ auto Sheets<T>::target_area(const Block& block) const -> Area {
 }
 
 template <typename T>
-void Sheets<T>::expect(Lookahead& ahead, const Area& area, Range channels) const {
+void PlaneBuffers<T>::enqueue_prefetch(Prefetcher& prefetcher, const Area& area,
+                                       Range channels) const {
   if (area.lines.size() == 0) return;
   const int64_t first =
       area.first + area.lines.begin * area.line_step + area.columns.begin * area.step;
   const int64_t length = (area.columns.size() - 1) * area.step + 1;
   if (is_planar(area)) {
-    for (int64_t channel = channels.begin; channel < channels.end && !ahead.full(); ++channel) {
-      ahead.add(area.image + channel * area.pixels + first, length, area.lines.size(),
-                area.line_step);
+    for (int64_t channel = channels.begin; channel < channels.end && !prefetcher.full();
+         ++channel) {
+      prefetcher.add(area.image + channel * area.pixels + first, length, area.lines.size(),
+                     area.line_step);
     }
     return;
   }
-  for (int64_t line = 0; line < area.lines.size() && !ahead.full(); ++line) {
-    ahead.add(area.image + (first + line * area.line_step) * area.width + channels.begin,
-              channels.size(), length, area.width);
+  for (int64_t line = 0; line < area.lines.size() && !prefetcher.full(); ++line) {
+    prefetcher.add(area.image + (first + line * area.line_step) * area.width + channels.begin,
+                   channels.size(), length, area.width);
   }
 }
 
 template <typename T>
-void Sheets<T>::expect_source(Lookahead& ahead, const Block& block, Range channels) const {
-  for (int64_t row = 0; row < std::min(layout_[1].sheets, pass_.source_step[1]); ++row) {
-    expect(ahead, source_area(block, {layout_[0].sheets - 1, row, 0}), channels);
+void PlaneBuffers<T>::prefetch_source(Prefetcher& prefetcher, const PlanarBlock& block,
+                                      Range channels) const {
+  for (int64_t row = 0; row < std::min(layout_[1].planes, subconv_.source_step[1]); ++row) {
+    enqueue_prefetch(prefetcher, source_area(block, {layout_[0].planes - 1, row, 0}), channels);
   }
 }
 
 template <typename T>
-void Sheets<T>::expect_target(Lookahead& ahead, const Block& block, Range channels) const {
-  expect(ahead, target_area(block), channels);
+void PlaneBuffers<T>::prefetch_target(Prefetcher& prefetcher, const PlanarBlock& block,
+                                      Range channels) const {
+  enqueue_prefetch(prefetcher, target_area(block), channels);
 }
 
 // Lists the area's pixels in a sheet's order, up to a whole vector.
 template <typename T>
-void Sheets<T>::point_at(const Area& area, T* outside) {
+void PlaneBuffers<T>::list_pixels(const Area& area, T* outside) {
   T** const pixels = pixels_.data();
   int64_t done = 0;
   for (int64_t line = area.lines.begin; line < area.lines.end; ++line) {
@@ -168,14 +174,14 @@ void Sheets<T>::point_at(const Area& area, T* outside) {
 }
 
 template <typename T>
-void Sheets<T>::read(const Area& area, Range channels, T* to, int64_t sheet_size) {
+void PlaneBuffers<T>::read(const Area& area, Range channels, T* to, int64_t plane_size) {
   const int64_t length = area.all_lines * area.pitch;
   if (!is_planar(area)) {
-    point_at(area, zeros_.data());
-    return pixels_to_sheets(pixels_.data(), length, channels, to, sheet_size);
+    list_pixels(area, zeros_.data());
+    return pixels_to_planes(pixels_.data(), length, channels, to, plane_size);
   }
   const int64_t columns = area.columns.size();
-  for (int64_t channel = channels.begin; channel < channels.end; ++channel, to += sheet_size) {
+  for (int64_t channel = channels.begin; channel < channels.end; ++channel, to += plane_size) {
     // Whole vectors are stored, and what follows overwrites the excess.
     int64_t done = 0;
     for (int64_t line = area.lines.begin; line < area.lines.end; ++line) {
@@ -191,12 +197,12 @@ void Sheets<T>::read(const Area& area, Range channels, T* to, int64_t sheet_size
 }
 
 template <typename T>
-void Sheets<T>::read_source(const Block& block, Range channels) {
+void PlaneBuffers<T>::read_source(const PlanarBlock& block, Range channels) {
   T* to = sources_.data();
   Spatial phase;
-  for (phase[0] = 0; phase[0] < layout_[0].sheets; ++phase[0]) {
-    for (phase[1] = 0; phase[1] < layout_[1].sheets; ++phase[1]) {
-      for (phase[2] = 0; phase[2] < layout_[2].sheets; ++phase[2]) {
+  for (phase[0] = 0; phase[0] < layout_[0].planes; ++phase[0]) {
+    for (phase[1] = 0; phase[1] < layout_[1].planes; ++phase[1]) {
+      for (phase[2] = 0; phase[2] < layout_[2].planes; ++phase[2]) {
         read(source_area(block, phase), channels, to, source_size_);
         to += source_channels_ * source_size_;
       }
@@ -205,21 +211,21 @@ void Sheets<T>::read_source(const Block& block, Range channels) {
 }
 
 template <typename T>
-void Sheets<T>::read_target(const Block& block, Range channels) {
+void PlaneBuffers<T>::read_target(const PlanarBlock& block, Range channels) {
   read(target_area(block), channels, targets_.data(), target_size_);
 }
 
 template <typename T>
-void Sheets<T>::write_target(const Block& block, Range channels) {
+void PlaneBuffers<T>::write_target(const PlanarBlock& block, Range channels) {
   const Area area = target_area(block);
-  const Epilogue<T> rest = problem_.epilogue.without_bias();
+  const Epilogue<T> remaining = problem_.epilogue.without_bias();
   T* const target = problem_.target();
   if (!is_planar(area)) {
-    point_at(area, unused_.data());
-    sheets_to_pixels(targets_.data(), target_size_, pixels_.data(), block.length(), channels);
-    for (int64_t line = 0; line < block.rows && !rest.empty(); ++line) {
+    list_pixels(area, discard_.data());
+    planes_to_pixels(targets_.data(), target_size_, pixels_.data(), block.length(), channels);
+    for (int64_t line = 0; line < block.rows && !remaining.empty(); ++line) {
       const int64_t first = block.view.target_start + area.first + line * area.line_step;
-      rest.apply_in_place({target, area.width, first, block.columns, area.step, channels});
+      remaining.apply_in_place({target, area.width, first, block.columns, area.step, channels});
     }
     return;
   }
@@ -227,8 +233,8 @@ void Sheets<T>::write_target(const Block& block, Range channels) {
     const int64_t first = (area.image - target) + channel * area.pixels + area.first;
     const T* from = this->target(channel - channels.begin);
     if (area.step == 1) {  // a line is then as good as one wide pixel
-      rest.apply({target, 1, first, block.rows, area.line_step, {0, block.columns}}, from,
-                 block.pitch);
+      remaining.apply({target, 1, first, block.rows, area.line_step, {0, block.columns}}, from,
+                      block.pitch);
       continue;
     }
     // Only an input gradient skips pixels, and it has no epilogue.
@@ -241,22 +247,22 @@ void Sheets<T>::write_target(const Block& block, Range channels) {
 }
 
 template <typename T>
-const int64_t* Sheets<T>::offsets(const Block& block, int64_t channels) {
+const int64_t* PlaneBuffers<T>::offsets(const PlanarBlock& block, int64_t channels) {
   const std::pair wanted(block.pitch, channels);
   if (std::exchange(offsets_for_, wanted) == wanted) return offsets_.data();
-  offsets_.resize(volume(pass_.taps) * channels);
-  // Calls `body(sheet, shift)` for each tap along an axis.
+  offsets_.resize(volume(subconv_.taps) * channels);
+  // Calls `body(plane, shift)` for each tap along an axis.
   const auto for_taps = [&](int axis, auto body) JAXOPS_LAMBDA {
-    for (int64_t tap = 0, sheet = 0, shift = 0; tap < pass_.taps[axis]; ++tap) {
-      body(sheet, shift);
-      if (++sheet == layout_[axis].sheets) sheet = 0, shift += layout_[axis].shift;
+    for (int64_t tap = 0, plane = 0, shift = 0; tap < subconv_.taps[axis]; ++tap) {
+      body(plane, shift);
+      if (++plane == layout_[axis].planes) plane = 0, shift += layout_[axis].shift;
     }
   };
   int64_t* to = offsets_.data();
   for_taps(0, [&](int64_t depth, int64_t) {
     for_taps(1, [&](int64_t row, int64_t down) {
       for_taps(2, [&](int64_t column, int64_t across) {
-        const int64_t phase = (depth * layout_[1].sheets + row) * layout_[2].sheets + column;
+        const int64_t phase = (depth * layout_[1].planes + row) * layout_[2].planes + column;
         for (int64_t c = 0; c < channels; ++c) {
           *to++ = (phase * source_channels_ + c) * source_size_ + down * block.pitch + across;
         }
@@ -267,8 +273,8 @@ const int64_t* Sheets<T>::offsets(const Block& block, int64_t channels) {
 }
 
 template <typename T>
-Work Sheets<T>::copying(const Layer& layer, int64_t width, int64_t channels, int64_t rows,
-                        int64_t columns, int64_t step) {
+Work PlaneBuffers<T>::copy_work(const Layer& layer, int64_t width, int64_t channels, int64_t rows,
+                                int64_t columns, int64_t step) {
   Work work;
   const double values = double(rows * columns), vectors = double(channels) / kLanes<T>;
   if (layer.channels_first || width == 1) {
@@ -282,7 +288,7 @@ Work Sheets<T>::copying(const Layer& layer, int64_t width, int64_t channels, int
   return work;
 }
 
-template class Sheets<float>;
-template class Sheets<double>;
+template class PlaneBuffers<float>;
+template class PlaneBuffers<double>;
 
 }  // namespace jaxops::cpu

@@ -11,113 +11,112 @@
 
 namespace jaxops::cpu {
 
-// Along one axis, tap t reads sheet `t % sheets`, at `t / sheets * shift` past the position. So a
+// Along one axis, tap t reads sheet `t % planes`, at `t / planes * shift` past the position. So a
 // stride has a sheet for each of its phases, and taps too far apart to overlap have one each.
-struct SheetAxis {
-  int64_t sheets, shift, margin;
+struct PlaneAxis {
+  int64_t planes, shift, halo;
 
-  SheetAxis(const Pass& pass, int axis, int64_t block_extent) {
-    const int64_t common = std::gcd(pass.source_step[axis], pass.tap_step[axis]);
-    shift = pass.tap_step[axis] / common;
-    sheets = pass.taps[axis];
-    if (shift <= block_extent) sheets = std::min(sheets, pass.source_step[axis] / common);
-    margin = (pass.taps[axis] - 1) / sheets * shift;
+  PlaneAxis(const Subconv& subconv, int axis, int64_t block_extent) {
+    const int64_t common = std::gcd(subconv.source_step[axis], subconv.tap_step[axis]);
+    shift = subconv.tap_step[axis] / common;
+    planes = subconv.taps[axis];
+    if (shift <= block_extent) planes = std::min(planes, subconv.source_step[axis] / common);
+    halo = (subconv.taps[axis] - 1) / planes * shift;
   }
 };
 
 // Some lines of positions at one depth. Position (r, c) is at r * pitch + c in a sheet, so the
 // margin leaves junk positions between the lines.
-struct Block {
-  View view;
+struct PlanarBlock {
+  SubconvView view;
   Spatial at;  // its first position
   int64_t rows, columns, pitch;
 
   int64_t length() const { return (rows - 1) * pitch + columns; }
 };
 
-class SheetLayout {
+class PlaneLayout {
  public:
   // Blocks have about `positions` positions.
-  SheetLayout(const Pass& pass, int64_t positions, const Spatial& typical_count)
-      : pass_(pass),
+  PlaneLayout(const Subconv& subconv, int64_t positions, const Spatial& typical_count)
+      : subconv_(subconv),
         positions_(positions),
-        widest_(pass.taps[1] > 1 ? std::min<int64_t>(positions, 256) : positions),
-        axes_{{{pass, 0, 0},
-               {pass, 1,
+        widest_(subconv.taps[1] > 1 ? std::min<int64_t>(positions, 256) : positions),
+        axes_{{{subconv, 0, 0},
+               {subconv, 1,
                 std::min(typical_count[1],
                          2 * ceil_div(positions, std::min(widest_, typical_count[2])))},
-               {pass, 2, std::min(typical_count[2], widest_)}}} {}
+               {subconv, 2, std::min(typical_count[2], widest_)}}} {}
 
-  const SheetAxis& operator[](int axis) const { return axes_[axis]; }
+  const PlaneAxis& operator[](int axis) const { return axes_[axis]; }
   // The sheets that one source channel takes, and the room that any sheet needs.
-  int64_t phases() const { return axes_[0].sheets * axes_[1].sheets * axes_[2].sheets; }
-  int64_t sheet_size(int64_t margin_rows) const {
-    const int64_t pitch = widest_ + axes_[2].margin;
+  int64_t phases() const { return axes_[0].planes * axes_[1].planes * axes_[2].planes; }
+  int64_t plane_size(int64_t halo_rows) const {
+    const int64_t pitch = widest_ + axes_[2].halo;
     // An odd number of cache lines spreads the sheets over the cache's sets.
-    return round_up(std::max(positions_, pitch) + checked_product(margin_rows, pitch) + 48, 32) +
-           16;
+    return round_up(std::max(positions_, pitch) + checked_product(halo_rows, pitch) + 48, 32) + 16;
   }
 
   // An image's positions, cut into columns and then into rows.
   std::pair<Split, Split> cut(const Spatial& count) const {
     const Split columns = Split::at_most(count[2], widest_, 16);
-    const int64_t pitch = std::max<int64_t>(columns.largest(), 1) + axes_[2].margin;
+    const int64_t pitch = std::max<int64_t>(columns.largest(), 1) + axes_[2].halo;
     return {Split::at_most(count[1], positions_ / pitch), columns};
   }
 
-  Grid blocks(const Images& images) const {
-    return Grid(images, [&](const Image& image) {
-      const Spatial count = pass_.view(image).count;
+  PositionGrid blocks(const ImageList& images) const {
+    return PositionGrid(images, [&](const Image& image) {
+      const Spatial count = subconv_.view(image).count;
       const auto [rows, columns] = cut(count);
       return volume(count) ? Spatial{count[0], rows.parts, columns.parts} : Spatial{};
     });
   }
 
-  Block block(const View& view, const Spatial& index) const {
+  PlanarBlock block(const SubconvView& view, const Spatial& index) const {
     const auto [row_parts, column_parts] = cut(view.count);
     const Range rows = row_parts[index[1]], columns = column_parts[index[2]];
     return {view,
             {index[0], rows.begin, columns.begin},
             rows.size(),
             columns.size(),
-            columns.size() + axes_[2].margin};
+            columns.size() + axes_[2].halo};
   }
-  Block block(const Grid& blocks, int64_t index) const {
-    Block found;
+  PlanarBlock block(const PositionGrid& blocks, int64_t index) const {
+    PlanarBlock found;
     blocks.for_runs({index, index + 1}, [&](int64_t image, const Spatial& at, int64_t) {
-      found = block(pass_.view(image), at);
+      found = block(subconv_.view(image), at);
     });
     return found;
   }
 
   // Whether a sweep over each line takes fewer vectors than one over the junk too.
-  static bool by_lines(const Block& block, int64_t lanes) {
+  static bool by_lines(const PlanarBlock& block, int64_t lanes) {
     return block.columns >= 8 * lanes &&
            block.rows * ceil_div(block.columns, lanes) < ceil_div(block.length(), lanes);
   }
 
  private:
-  const Pass& pass_;
+  const Subconv& subconv_;
   int64_t positions_, widest_;
-  std::array<SheetAxis, 3> axes_;
+  std::array<PlaneAxis, 3> axes_;
 };
 
 // Room for the sheets of some source and target channels, and the copies to and from it.
 template <typename T>
-class Sheets {
+class PlaneBuffers {
  public:
-  Sheets(const Problem<T>& problem, const Pass& pass, const SheetLayout& layout, int64_t sources,
-         int64_t targets);
+  PlaneBuffers(const ConvProblem<T>& problem, const Subconv& subconv, const PlaneLayout& layout,
+               int64_t sources, int64_t targets);
 
   // Notes the pixels that copying these channels of a block will touch.
-  void expect_source(Lookahead& ahead, const Block& block, Range channels) const;
-  void expect_target(Lookahead& ahead, const Block& block, Range channels) const;
+  void prefetch_source(Prefetcher& prefetcher, const PlanarBlock& block, Range channels) const;
+  void prefetch_target(Prefetcher& prefetcher, const PlanarBlock& block, Range channels) const;
 
-  void read_source(const Block& block, Range channels);
+  void read_source(const PlanarBlock& block, Range channels);
   // For the kernel gradient, with zeros at the junk positions.
-  void read_target(const Block& block, Range channels);
+  void read_target(const PlanarBlock& block, Range channels);
   // Applies the epilogue, less its bias.
-  void write_target(const Block& block, Range channels);
+  void write_target(const PlanarBlock& block, Range channels);
 
   // Counted from the first channel that was copied.
   const T* source(int64_t channel) const { return &sources_[channel * source_size_]; }
@@ -125,11 +124,11 @@ class Sheets {
   int64_t target_size() const { return target_size_; }
 
   // From a source channel's first sheet, to each tap of that channel and the next `channels - 1`.
-  const int64_t* offsets(const Block& block, int64_t channels);
+  const int64_t* offsets(const PlanarBlock& block, int64_t channels);
 
   // The work of copying a block's channels one way: `rows` lines of `columns`, `step` apart.
-  static Work copying(const Layer& layer, int64_t width, int64_t channels, int64_t rows,
-                      int64_t columns, int64_t step);
+  static Work copy_work(const Layer& layer, int64_t width, int64_t channels, int64_t rows,
+                        int64_t columns, int64_t step);
 
  private:
   // A rectangle of one image's pixels, of which only `columns` of `lines` need lie inside it.
@@ -141,20 +140,20 @@ class Sheets {
     Range lines, columns;
   };
 
-  Area source_area(const Block& block, const Spatial& phase) const;
-  Area target_area(const Block& block) const;
+  Area source_area(const PlanarBlock& block, const Spatial& phase) const;
+  Area target_area(const PlanarBlock& block) const;
   bool is_planar(const Area& area) const { return channels_first_ || area.width == 1; }
-  void expect(Lookahead& ahead, const Area& area, Range channels) const;
-  void point_at(const Area& area, T* outside);
-  void read(const Area& area, Range channels, T* to, int64_t sheet_size);
+  void enqueue_prefetch(Prefetcher& prefetcher, const Area& area, Range channels) const;
+  void list_pixels(const Area& area, T* outside);
+  void read(const Area& area, Range channels, T* to, int64_t plane_size);
 
-  const Problem<T>& problem_;
-  const Pass& pass_;
-  const SheetLayout& layout_;
+  const ConvProblem<T>& problem_;
+  const Subconv& subconv_;
+  const PlaneLayout& layout_;
   bool channels_first_;
   int64_t source_channels_, source_size_, target_size_;
-  Scratch<T> sources_, targets_, zeros_, unused_;
-  Scratch<T*> pixels_;
+  ScratchBuffer<T> sources_, targets_, zeros_, discard_;
+  ScratchBuffer<T*> pixels_;
   std::vector<int64_t> offsets_;
   std::pair<int64_t, int64_t> offsets_for_{};  // the pitch and the channels
 };

@@ -16,7 +16,7 @@ class Stage {
   Stage(const ChainStage& given, const Context& context)
       : call_(given.call),
         algorithm_(algorithm_named(given.kernel.algorithm)),
-        layer_(Layer::as_given(call_, context)) {
+        layer_(Layer::unsimplified(call_, context)) {
     const PackedLayout layout(given.kernel);
     plain_ = layout.plain(layout.expect(given.packed));
     reordered_ = layout.reordered(given.packed);
@@ -36,12 +36,12 @@ class Stage {
 
   Range inputs_of(Range lines) const {
     if (lines.size() == 0) return {0, 0};
-    const auto real = [&](int64_t line) { return std::clamp<int64_t>(line, 0, call_.input[1]); };
-    return {real(origin(lines)), real(origin(lines) + span(lines.size()))};
+    const auto valid = [&](int64_t line) { return std::clamp<int64_t>(line, 0, call_.input[1]); };
+    return {valid(origin(lines)), valid(origin(lines) + span(lines.size()))};
   }
 
   // From `source`, which starts at `inputs_of(lines)`. `at` is their offset in the whole output.
-  void run(Range lines, float* source, float* target, int64_t at, Nearness near) const {
+  void run(Range lines, float* source, float* target, int64_t at, CacheResidency cached) const {
     if (lines.size() == 0) return;
     const Range inputs = inputs_of(lines);
     const int64_t width = call_.output_channels;
@@ -59,7 +59,7 @@ class Stage {
     layer.typical_output[1] = lines.size();
     layer.typical_padding[1] = inputs.begin - origin(lines);
     algorithm_.run(
-        {layer, layer.typical_images(), source, plain_, target, epilogue, reordered_, near},
+        {layer, layer.typical_images(), source, plain_, target, epilogue, reordered_, cached},
         Workers());
   }
 
@@ -72,7 +72,7 @@ class Stage {
   }
 
   const ConvCall& call_;
-  const Algorithm<float>& algorithm_;
+  const ConvAlgorithm<float>& algorithm_;
   Layer layer_;
   float *plain_, *reordered_;
   double cycles_;
@@ -81,23 +81,23 @@ class Stage {
 // Some consecutive lines of a stage's input. They move down the image, and keep what overlaps.
 class Band {
  public:
-  Band(int64_t lines, int64_t line) : line_(line), room_(lines, line) {}
+  Band(int64_t lines, int64_t line) : line_(line), buffer_(lines, line) {}
 
-  float* at(int64_t line) const { return room_.data() + (line - held_.begin) * line_; }
-  void forget() { held_ = {0, 0}; }
+  float* at(int64_t line) const { return buffer_.data() + (line - held_.begin) * line_; }
+  void reset() { held_ = {0, 0}; }
 
   // Gives the lines that are still to be made.
   Range move_to(Range wanted) {
     const bool overlaps = held_.begin <= wanted.begin && wanted.begin < held_.end;
     const int64_t kept = overlaps ? std::min(held_.end, wanted.end) - wanted.begin : 0;
-    if (kept) std::memmove(room_.data(), at(wanted.begin), kept * line_ * sizeof(float));
+    if (kept) std::memmove(buffer_.data(), at(wanted.begin), kept * line_ * sizeof(float));
     held_ = wanted;
     return {wanted.begin + kept, wanted.end};
   }
 
  private:
   int64_t line_;
-  Scratch<float> room_;
+  ScratchBuffer<float> buffer_;
   Range held_{0, 0};
 };
 
@@ -110,8 +110,8 @@ class Chain {
     workers_ = context.workers.for_cost(cycles);
     const Shape& shape = call_.y->shape;
     images_ = shape[1], height_ = shape[2], width_ = shape[3], channels_ = shape[4];
-    const int64_t room = Machine::of(context).caches.second / 2;
-    while (lines_ < height_ && band_bytes(lines_ + 1) <= room) ++lines_;
+    const int64_t budget = Machine::of(context).caches.l2 / 2;
+    while (lines_ < height_ && band_bytes(lines_ + 1) <= budget) ++lines_;
     // Enough pixels to repay reading a kernel, in whole pairs of lines for the depthwise tiles.
     lines_ = std::min(round_up(std::max(lines_, ceil_div(16 * kTileRows, width_)), 2), height_);
   }
@@ -121,11 +121,11 @@ class Chain {
   void run() const {
     for (const ChainStage& stage : call_.stages) PackedLayout::check_header(stage.packed);
     // Each piece makes the lines above its first again, so pieces are few.
-    constexpr int64_t kAmpleLines = 16;
+    constexpr int64_t kMinLinesPerPiece = 16;
     const int64_t all = images_ * height_, count = workers_.count();
-    const int64_t pieces =
-        std::min(all, count * std::clamp<int64_t>(all / count / kAmpleLines, 1, count > 1 ? 4 : 1));
-    const Scratch<float> line_sums(call_.sums ? all : 0, channels_);
+    const int64_t pieces = std::min(
+        all, count * std::clamp<int64_t>(all / count / kMinLinesPerPiece, 1, count > 1 ? 4 : 1));
+    const ScratchBuffer<float> line_sums(call_.sums ? all : 0, channels_);
     workers_.for_each(pieces, [&](int64_t piece) {
       run_lines(Range{0, all}.part(piece, pieces, 2), line_sums.data());
     });
@@ -159,7 +159,7 @@ class Chain {
     for (int64_t at = range.begin, count; at < range.end; at += count) {
       const int64_t first = at % height_, left = std::min(height_ - first, range.end - at);
       count = std::min({round_up(ceil_div(left, ceil_div(left, lines_)), 2), lines_, left});
-      for (size_t i = 0; first == 0 && i < bands.size(); ++i) bands[i].forget();
+      for (size_t i = 0; first == 0 && i < bands.size(); ++i) bands[i].reset();
       float* const target = call_.y->as<float>() + at * line;
       make(stages_.size() - 1, at / height_, {first, first + count}, target, at * line, bands);
       for (int64_t i = 0; call_.sums && i < count; ++i)
@@ -172,20 +172,20 @@ class Chain {
             std::deque<Band>& bands) const {
     const Stage& stage = stages_[index];
     const Range inputs = stage.inputs_of(lines);
-    const Nearness near{has_band(index), index + 1 < stages_.size()};
+    const CacheResidency cached{has_band(index), index + 1 < stages_.size()};
     const auto x_line = [&](int64_t line) {
       return call_.x->as<float>() + (image * call_.x->shape[2] + line) * stage.input_line();
     };
-    if (!has_band(index)) return stage.run(lines, x_line(inputs.begin), target, at, near);
+    if (!has_band(index)) return stage.run(lines, x_line(inputs.begin), target, at, cached);
     Band& band = bands[index];
-    const Range fresh = band.move_to(inputs);
+    const Range missing = band.move_to(inputs);
     if (index > 0) {
-      make(index - 1, image, fresh, band.at(fresh.begin), 0, bands);
+      make(index - 1, image, missing, band.at(missing.begin), 0, bands);
     } else {
-      apply_gate(image, x_line(fresh.begin), band.at(fresh.begin),
-                 fresh.size() * call_.x->shape[3]);
+      apply_gate(image, x_line(missing.begin), band.at(missing.begin),
+                 missing.size() * call_.x->shape[3]);
     }
-    stage.run(lines, band.at(inputs.begin), target, at, near);
+    stage.run(lines, band.at(inputs.begin), target, at, cached);
   }
 
   void apply_gate(int64_t image, const float* from, float* to, int64_t pixels) const {
@@ -208,7 +208,7 @@ class Chain {
       for (int64_t first = 0; first < rows; first += kAtOnce) {
         for (int64_t row = first; row < std::min(first + kAtOnce, rows); ++row)
           run += load(from + row * width + i, lanes);
-        carry(run, sum);
+        kahan_add(run, sum);
       }
       store(total + i, sum + run, lanes);
     });

@@ -14,7 +14,7 @@ Plan plan_packing(const Call& call, const Context& context) {
   const PackedLayout layout(described);
   float* kernel =
       call.operands[0].expect("the kernel", DataType::kFloat32, described.shape).as<float>();
-  float* packed = context.asks ? nullptr : layout.expect(call.results[0]).as<float>();
+  float* packed = context.describe_only ? nullptr : layout.expect(call.results[0]).as<float>();
   return {"vector", [=] { layout.pack(kernel, packed); }, "",
           layout.size() * int64_t(sizeof(float))};
 }
@@ -24,7 +24,8 @@ void finish_spare_rows(const Call& raw, const Workers& workers) {
   const VarConvCall call(raw, Direction::kForward);
   const auto of = [](const Tensor* tensor) { return member_of<float>(tensor, 0, 1); };
   const Epilogue<float> epilogue{of(call.bias), of(call.residual), call.activation};
-  const int64_t first = Images(call.window, {0, 1}).output_pixels(), width = call.output_channels;
+  const int64_t first = ImageList(call.window, {0, 1}).output_pixels(),
+                width = call.output_channels;
   const int64_t rows = call.window.output.capacity - first;
   workers.for_cost(double(rows * width)).for_ranges(rows, 1, [&](Range part) {
     epilogue.apply_in_place({of(call.y), width, first + part.begin, part.size(), 1, {0, width}});
@@ -38,7 +39,7 @@ Plan plan_convolution(const Call& raw, const Context& context) {
   const Tensor& packed = raw.operands[1];
   const auto call = std::make_shared<Call>(raw);
   call->operands[1] = {DataType::kFloat32, kernel.shape, nullptr};
-  if (context.asks && kernel.algorithm.empty())
+  if (context.describe_only && kernel.algorithm.empty())
     return plan_packed(*call, context, kRagged, nullptr);
 
   const PackedLayout layout(kernel);

@@ -33,7 +33,7 @@ class PackedLayout {
   void pack(float* kernel, float* to) const {
     std::fill_n(to, kHeader + reordered_, 0.f);
     to[0] = kLanes<float>;
-    const Images none(0, {}, {});
+    const ImageList none(0, {}, {});
     if (reordered_) packing_.pack({layer_, none, nullptr, kernel, nullptr, {}}, to + kHeader);
     std::copy_n(kernel, plain_, to + kHeader + reordered_);
   }

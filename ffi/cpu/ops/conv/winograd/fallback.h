@@ -10,41 +10,44 @@
 namespace jaxops::cpu {
 
 // The bits of absolute values. They order as integers do, with NaN above infinity.
-using Sizes = Mask<Vec<float>>;
+using Magnitudes = Mask<Vec<float>>;
 
-JAXOPS_INLINE Sizes larger(Sizes sizes, Vec<float> value) {
-  return max(sizes, bit_cast<Sizes>(value) & 0x7fffffff);
+JAXOPS_INLINE Magnitudes max_magnitude(Magnitudes magnitudes, Vec<float> value) {
+  return max(magnitudes, bit_cast<Magnitudes>(value) & 0x7fffffff);
 }
 
 // Whether some real output of a tile is not finite, or is far smaller than the tile's largest.
-// `sizes` holds each output's largest channels, and those beyond the image count as neighbours.
+// `magnitudes` holds each output's largest channels, and those beyond the image count as
+// neighbours.
 template <int kSide>
-JAXOPS_INLINE bool is_doubtful(const Sizes (&sizes)[kSide][kSide], int64_t rows, int64_t columns) {
+JAXOPS_INLINE bool tile_needs_fallback(const Magnitudes (&magnitudes)[kSide][kSide], int64_t rows,
+                                       int64_t columns) {
   constexpr int32_t kInfinity = 0x7f800000, kSixteenTimes = 4 << 23;
-  Sizes all{};
-  unroll<kSide * kSide>([&](auto i) JAXOPS_LAMBDA { all = max(all, sizes[i / kSide][i % kSide]); });
-  const Sizes largest = max_lanes(all), least = largest - kSixteenTimes;
-  bool doubtful = largest[0] >= kInfinity;
+  Magnitudes all{};
+  unroll<kSide * kSide>([&](auto i)
+                            JAXOPS_LAMBDA { all = max(all, magnitudes[i / kSide][i % kSide]); });
+  const Magnitudes largest = max_lanes(all), least = largest - kSixteenTimes;
+  bool falls_back = largest[0] >= kInfinity;
   unroll<kSide * kSide>([&](auto n) JAXOPS_LAMBDA {
     constexpr int i = n / kSide, j = n % kSide;
-    if (__builtin_expect(!any_at_least(sizes[i][j], least), false))
-      doubtful |= i < rows && j < columns;
+    if (__builtin_expect(!any_at_least(magnitudes[i][j], least), false))
+      falls_back |= i < rows && j < columns;
   });
-  return doubtful;
+  return falls_back;
 }
 
 // Whether the kernel has a tap that is all but zero, or holds only such numbers as integers.
 // Whoever made it counts on exact results, which the transform's fractions would spoil.
-bool is_hand_made(const Problem<float>& problem);
+bool kernel_needs_exact_results(const ConvProblem<float>& problem);
 
 // Whether both operands of a kernel gradient hold only such numbers, so that it is a count.
-bool is_count(const Problem<float>& problem);
+bool has_integer_like_operands(const ConvProblem<float>& problem);
 
 // Whether some tap of a kernel gradient is far smaller than the sums that were mixed into it.
-// `mixed` is the root of the sum, over tiles, of (largest x * largest dy) squared.
-bool is_doubtful_gradient(const Problem<float>& problem, double mixed);
+// `error_scale` is the root of the sum, over tiles, of (largest x * largest dy) squared.
+bool kernel_grad_needs_fallback(const ConvProblem<float>& problem, double error_scale);
 
-// For `backends()`: of `tiles` tiles, the direct algorithm ran on `redone`.
-void count_tiles_redone(int64_t redone, int64_t tiles);
+// For `backends()`: of `tiles` tiles, the direct algorithm ran on `fallbacks`.
+void count_fallback_tiles(int64_t fallbacks, int64_t tiles);
 
 }  // namespace jaxops::cpu
