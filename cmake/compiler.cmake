@@ -1,4 +1,4 @@
-# The language, and jaxops_common: the headers and warnings for all of our native code.
+# Sets the C++ standard, and defines jaxops_common: the include path and warnings of native code.
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)

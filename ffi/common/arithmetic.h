@@ -1,4 +1,4 @@
-// Integer helpers for host and device code.
+// Integer division and rounding, for host and device code.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// What the calls share that mix values along one axis.
+// Argument checks shared by the ops that work along one axis: softmax and LRN.
 #pragma once
 
 #include "ffi/common/call.h"

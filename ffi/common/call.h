@@ -1,4 +1,5 @@
-// One FFI call as plain data. Handlers decode it from XLA, `explain` from Python without buffers.
+// An FFI call's buffers and attributes as plain data. Handlers decode it from XLA, and `explain`
+// from Python without buffers.
 //
 // Every operand and result starts with the same leading axes, any number of them. Each of their
 // positions is a "member": an independent problem, with a kernel of its own.

@@ -1,4 +1,4 @@
-// Errors in arguments. They are thrown, and become an XLA error at the handler's edge.
+// Argument checks. A failed one throws, and the FFI handler turns that into an XLA error.
 #pragma once
 
 #include <cstdint>

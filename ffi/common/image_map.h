@@ -1,4 +1,5 @@
-// What the calls share that map one batch of images to another, channels last.
+// Argument checks shared by the ops that map one channels-last batch of images to another, such as
+// pooling and resizing.
 #pragma once
 
 #include "ffi/common/call.h"
@@ -7,7 +8,7 @@
 namespace jaxops {
 
 // The op reads x and writes y. Its transpose reads dy and writes dx, which have the same shapes.
-// What is read is the first operand.
+// Either way the source, which is read, is the first operand, and the target is the result.
 struct ImageMapCall {
   bool transposed;
   const Tensor *x, *y;

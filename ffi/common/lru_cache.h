@@ -1,4 +1,4 @@
-// A bounded, thread-safe cache of plans. An evicted plan lives on while a call still holds it.
+// A thread-safe LRU cache, for plans. An evicted entry stays alive while a call still holds it.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ namespace jaxops {
 template <typename Value>
 class LruCache {
  public:
-  // Everything that shaped the value.
+  // Everything that the value depends on.
   using Key = std::vector<int64_t>;
 
   explicit LruCache(size_t capacity) : capacity_(capacity) {}

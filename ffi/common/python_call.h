@@ -1,4 +1,4 @@
-// What `explain` exchanges with a backend: a `Call` without buffers, and the plan for it.
+// Conversions between Python and C++ for `explain`: a `Call` without buffers in, and its plan out.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -1,4 +1,5 @@
-// The static part of a call on a ragged batch. The sizes are data, checked when it runs.
+// FFI arguments that describe a ragged batch. Its shapes are checked here; the images' sizes are
+// data, and are checked when the call runs.
 #pragma once
 
 #include "ffi/common/call.h"
@@ -7,7 +8,7 @@
 
 namespace jaxops {
 
-// A ragged operand or result, (*leading, capacity, channels).
+// The shape of a ragged operand or result, (*leading, capacity, channels).
 struct RaggedShape {
   const char* name;  // for errors
   int64_t members, capacity, channels;
@@ -36,7 +37,7 @@ struct RaggedSizes {
   const int32_t* sizes[3];  // (members, images); null along a trivial axis
   int64_t max_size[3];      // kMaxExtent if there is no bound
 
-  // The bound has an entry for each axis, even if there is none.
+  // The bound attribute has an entry for each axis, which is -1 if that axis is unbounded.
   static int64_t rank_of(const Call& call, const char* bound = "max_size") {
     const Shape& bounds = call.attributes.integers(bound, -1, -1);
     require(1 <= bounds.rank() && bounds.rank() <= 3, bound, "=", bounds,

@@ -1,4 +1,4 @@
-// Which positions resizing reads along one axis, and with what weights.
+// Index and weight arithmetic for resizing along one axis, shared by the CPU and CUDA kernels.
 #pragma once
 
 #include "ffi/common/arithmetic.h"
@@ -62,7 +62,7 @@ class ResizeAxis {
     if (last_factor_ == 0) return (i * step_ + offset_) / unit_;
     return up_to(int64_t((float(i) + 0.5f) * first_factor_ * last_factor_), n_ - 1);
   }
-  // The first of y's positions that picks this one of x's, or a later one.
+  // The first output position whose nearest input is `position` or a later one.
   JAXOPS_HOST_DEVICE int64_t first_picking(int64_t position) const {
     int64_t i = first_from(position * unit_);
     while (last_factor_ != 0 && i > 0 && picked(i - 1) >= position) --i;

@@ -1,4 +1,4 @@
-// The one order of spatial axes.
+// Sizes and positions along the three spatial axes: depth, height and width.
 #pragma once
 
 #include <array>
@@ -6,7 +6,7 @@
 
 namespace jaxops {
 
-// Depth, height and width. With fewer spatial axes, the first ones are trivial.
+// With fewer than three spatial axes, the first ones have size 1.
 using Spatial = std::array<int64_t, 3>;
 
 constexpr int64_t volume(const Spatial& size) { return size[0] * size[1] * size[2]; }

@@ -1,4 +1,4 @@
-// A sliding window along one axis, for any image size. jaxops/_core/window.py has the same
+// Output size and padding of a sliding window along one axis. jaxops/_core/window.py has the same
 // formulas.
 #pragma once
 

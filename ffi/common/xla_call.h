@@ -1,4 +1,4 @@
-// The edge between XLA's FFI and `Call`.
+// Converts XLA's FFI buffers and attributes to a `Call`, and exceptions to XLA errors.
 #pragma once
 
 #include <exception>

@@ -1,3 +1,4 @@
+# Builds the CPU backend: a kernel library for each instruction set, and the Python module.
 if(JAXOPS_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
   # In unrolled code, these would check every temporary of every inlined call, and the build would

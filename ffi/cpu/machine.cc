@@ -1,3 +1,4 @@
+// Detects the CPU's caches and multiply-add throughput, and converts counts of work to cycles.
 #include "ffi/cpu/machine.h"
 
 #include "ffi/cpu/runtime/caches.h"

@@ -1,5 +1,5 @@
-// All that the kernels know of the CPU: its registers, its caches, and what each kind of work
-// costs. Tiles, blocks and the planner's choices are derived from this.
+// The CPU model: its registers, its caches, and the cost of each kind of work. Tile sizes, block
+// sizes and the planner's choices are derived from it.
 #pragma once
 
 #include <algorithm>
@@ -28,14 +28,14 @@ inline constexpr int kTileVectors = kRegisters / 8, kTileRows = kRegisters * 3 /
 // clang-format off
 #define JAXOPS_COSTS(X) \
   X(MemoryLine, 6.16, 7.85)         /* a cache line of an operand or a result */ \
-  X(Pass, 6000, 16000)              /* setting up a sweep over the images */ \
-  X(FarVector, 0.97, 1.06)          /* a vector read again from beyond the second-level cache */ \
+  X(Pass, 6000, 16000)              /* setting up one sub-convolution */ \
+  X(FarVector, 0.97, 1.06)          /* a vector read again from beyond L2 */ \
   X(MultiplyAdd, 1.09, 0.626)       /* on a vector, in a product's tile */ \
   X(ThinStep, 0.0055, 0.323)        /* more for one in a tile that is one vector wide */ \
   X(StoreSum, 3.57, 1.46)           /* a vector of a tile's sums */ \
   X(Product, 120, 120)              /* starting a product of two blocks */ \
   X(Locate, 5.87, 7)                /* a pointer to a pixel's tap */ \
-  X(Run, 44, 84)                    /* a tap of a run of pixels */ \
+  X(Run, 44, 84)                    /* locating one tap for a run of pixels */ \
   X(Copy, 7.17, 4.17)               /* a vector, within the cache */ \
   X(Pack, 3.33, 5.58)               /* a vector of the kernel */ \
   X(PackTransposed, 6.19, 3.08) \
@@ -90,21 +90,22 @@ class Work {
 
 struct Machine {
   Caches caches;
-  // Against the CPU whose costs are listed. The second is 0 without bfloat16 arithmetic.
+  // Relative to the CPU on which the costs were fitted. The second is 0 without bfloat16
+  // arithmetic.
   double multiply_add_speed, bfloat16_speed;
 
-  // This CPU, with the context's caches if it simulates others.
+  // This CPU, with the cache sizes that a test has put in the context, if any.
   static Machine of(const Context& context);
 
-  // The bytes that a core can keep working on: its second-level cache, and a little of the third,
-  // into which that spills cheaply.
+  // The working set that a core can afford: its L2, and a little of the L3, into which that spills
+  // cheaply.
   int64_t cache_budget_bytes() const { return caches.l2 + std::min(caches.l3 / 64, caches.l2); }
 
-  // Whether one step of a tile outlasts a load from the second-level cache.
+  // Whether one step of the microkernel takes longer than a load from L2.
   bool hides_l2_latency() const { return kVectorBytes == 64 && multiply_add_speed == 1; }
 
   double cycles(const Work& work) const;
-  // The counts by name, each scaled to the listed CPU's speed.
+  // The counts by name, scaled to the CPU on which the costs were fitted.
   std::vector<std::pair<const char*, double>> itemise(const Work& work) const;
 };
 

@@ -1,4 +1,4 @@
-// The pool adapter, scratch and the cache under load, for ThreadSanitizer. Needs no XLA.
+// Tests the parallel loop, scratch memory and the LRU cache under ThreadSanitizer. Needs no XLA.
 #include <atomic>
 #include <condition_variable>
 #include <cstdio>

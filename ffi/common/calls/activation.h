@@ -1,4 +1,5 @@
-// The calls of elementwise activations, and of a convolution epilogue's gradient.
+// FFI arguments of the elementwise activations, and of the gradient of a convolution's bias and
+// activation.
 #pragma once
 
 #include "ffi/common/call.h"

@@ -1,4 +1,4 @@
-// The calls of convolution. Only ragged ones have sizes. The kernel is (*window, C/groups, O).
+// FFI arguments of convolution. Only ragged calls have sizes. The kernel is (*window, C/groups, O).
 //
 //   forward       (x, w, [sizes], [bias], [residual]) -> y
 //   input grad    (y, w, [sizes]) -> x          where y and x hold dy and dx
@@ -25,10 +25,11 @@ struct ConvOperands {
   const Tensor *x, *w, *y;
   const Tensor *bias = nullptr, *residual = nullptr;
 
-  // The one that is written, and whether either of the two that are multiplied is empty.
+  // The tensor that the call writes.
   const Tensor& result() const {
     return direction == Direction::kForward ? *y : direction == Direction::kInputGrad ? *x : *w;
   }
+  // Whether either of the two tensors that are multiplied is empty.
   bool has_empty_factor() const {
     const auto empty = [&](const Tensor* tensor) {
       return tensor != &result() && !tensor->bytes();

@@ -1,4 +1,4 @@
-// The call of several packed convolutions in a row, on dense images of two axes:
+// FFI arguments of a fused sequence of 2-D convolutions with prepacked weights, on a dense batch:
 //
 //   (x, [gate], packed, bias, packed, bias, ..., [residual]) -> (y, [sums])
 //
@@ -12,7 +12,7 @@
 
 namespace jaxops {
 
-// One convolution, restated as a call of its own. Only the chain's own buffers have data.
+// One convolution of the chain, as a call of its own. Intermediate tensors have no data.
 struct ChainStage {
   Call raw;
   PackedKernel kernel;

@@ -1,11 +1,10 @@
-// The call of a fused loop: a program of elementwise steps, whose values are stored or summed.
+// FFI arguments of a fused loop: a program of elementwise steps, whose values are stored or summed.
 //
 // The loop runs over (*slices, rows, columns). An operand has 1 for an axis along which it is
 // broadcast, and a result has 1 for the rows or the columns if it is summed along them.
 //
-// In a ragged loop the slices share the rows out. A last operand has each image's number of rows,
-// and the spare rows are one more slice. Only arrays without rows then have an entry for each
-// slice.
+// In a ragged loop each image is a slice, and the spare rows are one more. The last operand has
+// each image's number of rows. Only arrays without rows then have an entry for each slice.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +16,7 @@
 namespace jaxops {
 
 // Each step's name and its number of inputs. Exports store positions in this list, so it only grows
-// at the end; jaxops/_core/programs.py has the same one. Truth is 1 and falsehood is 0.
+// at the end; jaxops/_core/programs.py has the same one. True is 1 and false is 0.
 // clang-format off
 #define JAXOPS_STEPS(X) \
   X(Add, 2) X(Subtract, 2) X(Multiply, 2) X(Divide, 2) X(MultiplyAdd, 3) X(Maximum, 2) \
@@ -39,7 +38,7 @@ struct FusedLoopCall {
   // Values are numbered: the operands, the constants, then each step's result.
   struct LoopStep {
     Operation operation;
-    std::array<int, kMaxInputs> inputs;  // the first is repeated to make up the number
+    std::array<int, kMaxInputs> inputs;  // unused ones repeat the first
   };
 
   struct Array {

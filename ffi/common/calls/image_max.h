@@ -1,4 +1,4 @@
-// The call of the maximum over each image of a ragged batch.
+// FFI arguments of global max pooling over each image of a ragged batch.
 //
 //   image_max  (x, sizes) -> one row for each image, -inf if it is empty
 #pragma once

@@ -1,4 +1,4 @@
-// The calls of local response normalisation.
+// FFI arguments of local response normalisation (LRN).
 //
 //   lrn       (x) -> y
 //   lrn_grad  (v, x) -> the Jacobian, or its transpose, times v
@@ -10,7 +10,7 @@ namespace jaxops {
 
 // y[c] = x[c] * (k + scale * sum of x[j]^2 for j in [c - below, c + above]) ^ -beta
 struct Lrn {
-  int64_t size, below, above;  // the reaches are clipped to the axis, however large the size
+  int64_t size, below, above;  // below and above are clipped to the axis's length
   double scale, beta, k;
 
   Lrn(const Attributes& attributes, int64_t length) : size(attributes.integer("size", 1)) {

@@ -1,5 +1,6 @@
-// The calls of the products of two ragged batches, out[b][i, j, t] = left[b][i, t] . right[b][j],
-// where i and j count an image's pixels. Each call ends with left's sizes, then right's.
+// FFI arguments of the pairwise products of two ragged batches,
+// out[b][i, j, t] = left[b][i, t] . right[b][j], where i and j count an image's pixels. Each call
+// ends with left's sizes, then right's.
 //
 //   match_matrix             (left, right) -> out
 //   match_matrix_left_grad   (dout, right) -> dleft
@@ -11,7 +12,7 @@
 namespace jaxops {
 
 struct MatchMatrixCall {
-  enum class Computed { kOut, kLeft, kRight };  // the one that is written
+  enum class Computed { kOut, kLeft, kRight };  // which tensor is the result
 
   const Tensor *left, *right, *out, *result;
   RaggedShape left_rows, right_rows, out_rows;

@@ -1,4 +1,4 @@
-// The calls of normalisation. Batch and group norm share four passes, around
+// FFI arguments of batch, group and layer norm. The first two share four passes, around
 // y = activation((x - mean) * factor + bias + residual):
 //
 //   batch_norm_moments  (x) -> each sample's mean, and its sum of squared deviations
@@ -47,8 +47,8 @@ struct NormCall {
                        counts.results + counts.residual_result);
   }
 
-  // The axes of `vector`, a per-channel tensor, say which of x's are the members'. Only a ragged
-  // batch needs its samples kept apart, and not even that if each `is_member`.
+  // Reads the sizes. The leading axes of `vector`, a per-channel tensor, say which of x's axes
+  // index members. Samples are kept apart only in a ragged batch, unless each `is_member` itself.
   void measure(const Call& call, const Tensor& data, const Tensor& vector, bool is_member = false) {
     const int64_t leading =
         vector.expect_floats("a per-channel tensor", 1 + by_image).shape.rank() - 1 - by_image;
@@ -117,8 +117,8 @@ struct BatchNormCall : AffineCall {
   }
 };
 
-// With a residual, dz is its gradient, and the slope needs one more tensor to be kept: y, or the
-// residual where y hides the slope.
+// With a residual, dz is its gradient, and the activation's derivative needs one more saved tensor,
+// `kept`: y, or the residual if the derivative cannot be found from y.
 struct BatchNormSumsCall : AffineCall {
   const Tensor *dy, *kept = nullptr;
   const Tensor *plain_sum, *centred_sum, *dz = nullptr;

@@ -1,5 +1,5 @@
-// The calls of convolution with a kernel that was packed beforehand, in float32. They have one
-// member. A packed kernel suits only the library that made it, so these are never exported.
+// FFI arguments of float32 convolution with prepacked weights. These calls have one member. A
+// packed kernel suits only the library that made it, so they are never exported.
 //
 //   pack_kernel                     w -> packed
 //   packed_conv, packed_var_conv    the forward calls of conv.h, with `packed` in place of w

@@ -1,4 +1,4 @@
-// The calls of pooling, channels last. A ragged call ends with x's sizes.
+// FFI arguments of max and average pooling, channels last. A ragged call ends with x's sizes.
 //
 //   max_pool, avg_pool   (x) -> y
 //   max_pool_tangent     (dx, x) -> dy

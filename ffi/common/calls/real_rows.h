@@ -1,5 +1,5 @@
-// The calls of a ragged batch's pixelwise ops. Each is a dense op's call on (*leading, capacity,
-// channels), and ends with each member's number of real rows.
+// FFI arguments of the per-pixel ops on a ragged batch. Each is a dense op's call on (*leading,
+// capacity, channels), and ends with each member's number of real rows.
 //
 //   ragged_activation, ragged_softmax, ragged_lrn, and their _grad
 #pragma once

@@ -1,4 +1,4 @@
-// The call that mixes an array's positions along one axis, by a matrix that is mostly zeros:
+// FFI arguments of resampling: multiplying one axis of an array by a matrix that is mostly zeros.
 //
 //   x (*members, ..., inputs, inner), weights (*members, inputs, outputs)
 //       -> y (*members, ..., outputs, inner)

@@ -1,4 +1,4 @@
-// The calls of resizing, channels last. A ragged call ends with x's sizes, then y's.
+// FFI arguments of image resizing, channels last. A ragged call ends with x's sizes, then y's.
 //
 //   resize       (x) -> y
 //   resize_grad  (dy) -> dx      from images of one pixel, a sum over y's pixels
@@ -42,7 +42,7 @@ struct ResizeCall : ImageMapCall {
   }
 
  private:
-  // The first calls were all ragged and nearest, and said only this.
+  // Early exports hold only ragged, nearest calls, whose one option is `half_pixel`.
   static bool has_legacy_attributes(const Attributes& attributes) {
     return attributes.has("half_pixel");
   }

@@ -1,4 +1,4 @@
-// The calls of softmax. The result may be an operand.
+// FFI arguments of softmax and its gradient. The result may alias an operand.
 //
 //   softmax       (x) -> y
 //   softmax_grad  (dy, y) -> dx

@@ -1,5 +1,5 @@
-// The calls of the mean of each image row's k largest values, for several k. Both take their order
-// from `ranked`, and are linear in their first operand.
+// FFI arguments of top-k average pooling: the mean of each image row's k largest values, for
+// several k. Both calls take their order from `ranked`, and are linear in their first operand.
 //
 //   topk_avg_pool       (x, ranked, sizes) -> y, whose channels are (channel, k)
 //   topk_avg_pool_grad  (dy, ranked, sizes) -> dx

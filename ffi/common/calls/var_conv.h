@@ -1,4 +1,5 @@
-// The calls of ragged convolution: those of conv.h, with x's sizes as the third operand onwards.
+// FFI arguments of ragged convolution: those of conv.h, with x's sizes as the third operand
+// onwards.
 #pragma once
 
 #include "ffi/common/calls/conv.h"

@@ -1,4 +1,5 @@
-// The calls of the ragged column matrix, y. A column's channels are (channels, *window).
+// FFI arguments of im2col on a ragged batch. The channels of the result, y, are (channels,
+// *window).
 //
 //   var_im2col       (x, sizes) -> y
 //   var_im2col_grad  (dy, sizes) -> dx

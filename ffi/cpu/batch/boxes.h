@@ -1,5 +1,6 @@
-// Ops in which each target pixel reduces a box of source pixels: pooling, resizing, and their
-// transposes. Written as gathers, they store each result once, in memory order.
+// Window reductions for pooling, resizing and their transposes: each target pixel is the maximum or
+// the weighted sum of a box of source pixels. Written as gathers, they store each result once, in
+// memory order.
 #pragma once
 
 #include <array>
@@ -90,7 +91,7 @@ JAXOPS_INLINE void for_blocks(Range channels, Body&& body) {
   });
 }
 
-// The tensors that a slab's op reads and writes.
+// Where a slice's image starts in the source and in the target.
 template <typename S>
 struct BoxOperands {
   const S* source;
@@ -133,7 +134,7 @@ void max_of_boxes(const ImageMapCall& call, const ImageSlice slice, Span span) {
   });
 }
 
-// Summing in runs keeps the rounding error of a whole image's sum small.
+// Blocked summation keeps the rounding error of a whole image's sum small.
 inline constexpr int64_t kTapsPerPartialSum = 256;
 
 // `scale(box)` times the sum over each box of `weight(i, j, k)` times the source there.

@@ -1,4 +1,4 @@
-// Numbers positions (pixels, tiles or lines) across all images, so that work can be cut
+// A flat index over the positions (pixels, tiles or lines) of all images, so that work can be split
 // anywhere, whatever the images' sizes.
 #pragma once
 
@@ -30,7 +30,8 @@ class PositionGrid {
 
   int64_t size() const { return size_; }
 
-  // Calls `run(image, at, length)` for each stretch of the range along an image's last axis.
+  // Calls `run(image, at, length)` for each run of the range: consecutive positions along an
+  // image's last axis.
   template <typename Run>
   void for_runs(Range range, Run&& run) const {
     if (range.size() <= 0) return;

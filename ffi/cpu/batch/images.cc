@@ -1,3 +1,4 @@
+// Builds the list of a batch's images, and checks a ragged batch's sizes against its bounds.
 #include "ffi/cpu/batch/images.h"
 
 #include <algorithm>
@@ -10,7 +11,7 @@ bool is_aligned(const Image& image) {
   return image.input == image.output && image.low_padding == Spatial{};
 }
 
-// Adds an image to the `used` pixels of a member, and gives where in the member it starts.
+// Adds an image to the `used` pixels of a member, and returns where in the member it starts.
 int64_t take_rows(const RaggedShape& packed, int64_t image, const Spatial& size, int64_t& used) {
   const int64_t pixels = checked_product(size[0], size[1], size[2]);
   require(pixels <= packed.capacity - used, "images 0 to ", image, " of ", packed.name, " hold ",

@@ -1,5 +1,5 @@
-// A batch as a list of images, so that one kernel serves dense and ragged batches alike.
-// grid.h and slabs.h divide such a list among workers.
+// A batch as a list of images, so that one kernel serves dense and ragged batches alike. grid.h and
+// row_partition.h divide such a list among threads.
 #pragma once
 
 #include <functional>
@@ -19,7 +19,7 @@ struct Image {
 // The size of an image, counted across members. Throws if it is negative or breaks its bound.
 Spatial checked_size(const RaggedSizes& sizes, int64_t image);
 
-// The other axes, each one place later.
+// Drops the width: (depth, height, 1) becomes (`trivial`, depth, height).
 constexpr Spatial without_width(const Spatial& values, int64_t trivial) {
   return {trivial, values[0], values[1]};
 }
@@ -46,7 +46,7 @@ class ImageList {
 
   // Whether every image that is not empty, and its output, is one pixel wide with no padding there.
   bool one_wide() const;
-  // Lays a ragged batch's such images down, which moves no pixel.
+  // Views a ragged batch's one-pixel-wide images as rows. No pixel moves.
   void drop_width();
 
   Image operator[](int64_t index) const {

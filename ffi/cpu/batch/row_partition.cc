@@ -1,3 +1,4 @@
+// Splits a result's rows, and its channels if there are few rows, into one piece for each task.
 #include "ffi/cpu/batch/row_partition.h"
 
 #include <algorithm>
@@ -88,7 +89,7 @@ void RowPartition::write(const ImageList& images, const Tensor& result, const Wo
   // Global pooling of one image has a single row, so there the channels are divided.
   const int64_t parts = std::min(ceil_div(workers.count(), std::max<int64_t>(rows, 1)),
                                  whole_pixels ? 1 : ceil_div(channels, kChannelMultiple));
-  // Neighbouring pieces read the same source rows where they meet, so pieces are not thin.
+  // Neighbouring pieces both read the source rows where they meet, so each gets several rows.
   const int64_t pieces =
       std::min(workers.pieces(pixels), workers.count() * ceil_div(rows + 1, 8 * workers.count()));
   workers.for_each(pieces * parts, [&](int64_t i) {

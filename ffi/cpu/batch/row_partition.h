@@ -1,5 +1,5 @@
-// Divides a list of images among workers by the rows that they write. Each pixel of the result has
-// one owner, so nothing is summed twice.
+// Divides a batch among threads by the rows of the result. Each pixel then has one writer, and no
+// partial sums are needed.
 #pragma once
 
 #include <functional>
@@ -30,9 +30,9 @@ struct ImageSlice {
 struct RowPartition {
   int64_t rank;
   bool transposed = false;    // the targets are the images' inputs, not their outputs
-  bool whole_pixels = false;  // every slab has all the channels
+  bool whole_pixels = false;  // every slice has all the channels
 
-  // Runs `fill` on slabs that cover the targets in `result`, and zeroes its spare rows.
+  // Runs `fill` on slices that cover the images in `result`, and zeroes its spare rows.
   void write(const ImageList& images, const Tensor& result, const Workers& workers,
              const std::function<void(const ImageSlice&)>& fill) const;
 };

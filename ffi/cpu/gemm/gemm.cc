@@ -1,3 +1,4 @@
+// GEMM microkernels, the loops that cover a block with them, and the packing of the right operand.
 #include "ffi/cpu/gemm/gemm.h"
 
 #include "ffi/cpu/vector/transpose.h"
@@ -16,7 +17,7 @@ JAXOPS_INLINE void for_each_k(const LeftMatrix<T>& left, int64_t depth, Step&& s
     step([&](auto i) JAXOPS_LAMBDA { return (i < 3 ? upper : lower)[i % 3 * left.row_step]; });
     upper += left.depth_step;
     lower += left.depth_step;
-    asm("" : "+r"(upper), "+r"(lower));  // or each address gets a register, and spills
+    asm("" : "+r"(upper), "+r"(lower));  // stops a register for each address, which spills
   }
 }
 
@@ -87,7 +88,7 @@ JAXOPS_INLINE void multiply_tile(int64_t depth, const Left& left, const T* right
                                  int64_t right_step, T* sums, int64_t pitch, bool add,
                                  Prefetcher* prefetcher, int64_t lines, const PostOps<T>* post_ops,
                                  int64_t row) {
-  // A large tile's steps have slots to spare, so it fetches a line in each rather than in a burst.
+  // A large tile leaves issue slots free, so it prefetches one line in each step, not all up front.
   const char* wanted[kMaxLines];
   const char **next = wanted, **last = wanted;
   if (prefetcher && !kInterleavesPrefetch<kRows, kVectors>) prefetcher->fetch(lines);
@@ -136,7 +137,7 @@ JAXOPS_INLINE void multiply_tile(int64_t depth, const Left& left, const T* right
   });
 }
 
-// Runs `tiles` tiles, one below the other.
+// The microkernel, on `tiles` tiles one below the other.
 template <int kRows, int kVectors, typename T, typename Left>
 [[gnu::noinline]] void multiply_tiles(int64_t tiles, int64_t depth, const Left& first,
                                       const T* right, int64_t right_step, T* sums, int64_t pitch,
@@ -153,7 +154,7 @@ template <int kRows, int kVectors, typename T, typename Left>
   }
 }
 
-// By rows, and then by vectors.
+// The table of microkernels, indexed by rows and then by vectors.
 template <typename T, typename Left, int... Index>
 constexpr auto list_tile_kernels(std::integer_sequence<int, Index...>) {
   return std::array{
@@ -182,7 +183,7 @@ JAXOPS_INLINE void pack_square(T* to, int64_t to_pitch, const T* from, int64_t p
 template <typename T, typename Left>
 void multiply(const ProductShape& shape, const Left& left, const RightMatrix<T>& right, T* sums,
               int64_t pitch, bool add, Prefetcher* prefetcher, const PostOps<T>* post_ops) {
-  // The last rows make two middling tiles rather than a full one and a thin, slow one.
+  // Two medium tiles are faster than a full one followed by a very short one.
   int64_t full = shape.rows / kTileRows, last = shape.rows % kTileRows, before_last = 0;
   if (full > 0 && last > 0 && last < 4) {
     --full;

@@ -1,4 +1,5 @@
-// The matrix product under every convolution algorithm, for blocks that fit in cache.
+// Matrix multiplication (GEMM) of blocks that fit in cache. The convolution algorithms are built on
+// it.
 #pragma once
 
 #include <algorithm>
@@ -9,11 +10,11 @@
 
 namespace jaxops::cpu {
 
-// The columns of one panel: what a tile covers.
+// The width of a panel of the packed right operand, and so of a microkernel's tile.
 template <typename T>
 inline constexpr int64_t kPanel = kTileVectors * kLanes<T>;
 
-// A row length that is whole vectors, and whose multiples spread over the cache's sets.
+// A row pitch of whole vectors, padded so that the rows fall in different cache sets.
 template <typename T>
 constexpr int64_t padded_pitch(int64_t size) {
   const int64_t pitch = round_up(size, kLanes<T>), line = kCacheLine / sizeof(T);
@@ -29,8 +30,8 @@ struct LeftMatrix {
   LeftMatrix below(int64_t rows) const { return {data + rows * row_step, row_step, depth_step}; }
 };
 
-// Each row is several segments of one length. Row i's segment s is at starts[s * pitch + i] +
-// offset.
+// An indirect matrix: each row is several segments of one length, reached through pointers. Row i's
+// segment s is at starts[s * pitch + i] + offset.
 template <typename T>
 struct LeftRows {
   const T* const* starts;
@@ -73,7 +74,7 @@ struct ProductShape {
   int64_t products() const { return rows * columns * depth; }
 };
 
-// Where a product's last sums go, straight from the registers:
+// Post-ops, applied to the finished sums while they are still in registers:
 // target = clamp(sums + bias + residual, low, high). Either addend may be null.
 template <typename T>
 struct PostOps {
@@ -94,9 +95,9 @@ struct PostOps {
   }
 };
 
-// sums = left * right, or += if `add`. The columns are rounded up to whole vectors, in both
-// `right` and `sums`. Meanwhile it fetches some of `prefetcher`. With an `post_ops`, which
-// LeftColumns cannot have, `sums` is at most read.
+// sums = left * right, or += if `add`. The columns are rounded up to whole vectors, in both `right`
+// and `sums`. It advances `prefetcher` as it goes. With `post_ops`, which LeftColumns does not
+// support, the result goes to their target and `sums` is not written.
 template <typename T, typename Left>
 void multiply(const ProductShape& shape, const Left& left, const RightMatrix<T>& right, T* sums,
               int64_t pitch, bool add, Prefetcher* prefetcher = nullptr,

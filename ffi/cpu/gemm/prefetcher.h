@@ -1,6 +1,6 @@
-// Memory that a kernel will need next, fetched a few cache lines at a time while it computes.
-// The processor's own prefetcher follows only loads in progress, so without this a kernel that
-// alternates between gathering and multiplying leaves first the arithmetic idle, then the memory.
+// Software prefetching: a queue of memory that a kernel will need next, fetched a few cache lines
+// at a time while it computes. The hardware prefetcher follows only loads in progress, so without
+// this a kernel that alternates between gathering and multiplying never overlaps the two.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +18,7 @@ class Prefetcher {
 
   bool full() const { return count_ == int(regions_.size()); }
 
-  // Adds `rows` stretches of `size` values, `pitch` apart. What does not fit is dropped.
+  // Queues `rows` rows of `size` values, `pitch` apart. If the queue is full, they are dropped.
   template <typename T>
   void add(const T* first, int64_t size, int64_t rows = 1, int64_t pitch = 0) {
     if (size <= 0 || rows <= 0 || full()) return;
@@ -27,12 +27,12 @@ class Prefetcher {
     lines_ += rows * ceil_div(size * sizeof(T), kLine);
   }
 
-  // Spreads what has been added over this many multiply-adds, and a little fewer to be safe.
+  // Sets the rate so that the queue empties a little before this many multiply-adds are done.
   void pace(int64_t products) {
     rate_ = 1.2f * float(lines_) / float(std::max<int64_t>(products, 1));
   }
-  // The lines to fetch beside this many. In one burst, more than the processor can track would
-  // stall it.
+  // The cache lines to fetch during this many multiply-adds. It is capped, since a burst of more
+  // misses than the CPU can track would stall it.
   int64_t share(int64_t products, int64_t most = 32) const {
     return int64_t(std::min(rate_ * float(products), float(most - 1))) + 1;
   }

@@ -1,3 +1,4 @@
+// Runtime dispatch: detects the CPU's instruction sets, and opens the matching kernel library.
 #include "ffi/cpu/module/instruction_sets.h"
 
 #include <dlfcn.h>
@@ -11,7 +12,7 @@
 namespace jaxops::cpu {
 namespace {
 
-// The module's own, unless a test of emulated kernels names another.
+// The module's own folder, unless a test of emulated kernels names another.
 std::string library_folder() {
   if (const char* named = std::getenv("JAXOPS_CPU_LIBRARIES")) return named;
   Dl_info self;

@@ -1,4 +1,5 @@
-// jaxops._cpu: gives XLA a handler for each op, and Python the planner and the test settings.
+// The Python extension jaxops._cpu. It gives XLA an FFI handler for each op, and gives Python the
+// planner and the settings for tests.
 #include <nanobind/nanobind.h>
 
 #include <algorithm>
@@ -159,7 +160,7 @@ std::string environment(const char* name) {
   return value ? value : "";
 }
 
-// The kernel that the environment forces. One that is not there is reported, and left out.
+// The kernel that JAXOPS_CPU_KERNEL forces. An unknown name is ignored, with a warning.
 std::string kernel_from_environment() {
   const std::string name = environment("JAXOPS_CPU_KERNEL");
   std::string known;

@@ -1,3 +1,4 @@
+// Asks Linux for transparent huge pages, and tunes glibc's malloc to keep freed memory.
 #include "ffi/cpu/module/pages.h"
 
 #include <cstdint>
@@ -49,8 +50,8 @@ bool is_resident(uintptr_t address) {
   return mincore(reinterpret_cast<void*>(address & -kPage), 1, &state) == 0 && (state & 1);
 }
 
-// The large mapping of malloc's that holds `address`: XLA's temporary block, as a rule. The heap
-// counts only while it holds such blocks. Linux answers from version 6.11 on.
+// The large malloc mapping that holds `address`, which is usually XLA's temporary block. The heap
+// counts only while malloc keeps large blocks there. The query needs Linux 6.11 or later.
 std::optional<AddressRange> large_block_around(uintptr_t address) {
   struct ProcmapQuery {  // as in <linux/fs.h>, whose older copies lack it
     uint64_t size, query_flags, query_addr, vma_start, vma_end, vma_flags, vma_page_size;
@@ -70,8 +71,8 @@ std::optional<AddressRange> large_block_around(uintptr_t address) {
   return AddressRange{query.vma_start, query.vma_end};
 }
 
-// At least every huge page that the result overlaps: XLA packs tensors side by side, so a page
-// left out at each end would be most of the faults.
+// Covers at least every huge page that the result overlaps. XLA packs tensors side by side, so
+// skipping the partial page at each end would leave most of the faults.
 void advise_huge_pages(AddressRange result) {
   AddressRange range{result.start & -kHugePage, (result.end + kHugePage - 1) & -kHugePage};
   if (const auto block = large_block_around(result.end - 1)) {
@@ -84,10 +85,10 @@ void advise_huge_pages(AddressRange result) {
 using Clock = std::chrono::steady_clock;
 std::atomic<Clock::time_point> last_checked{};
 std::atomic<int64_t> peak_resident{0};  // the most that has stayed resident after a trim
-int64_t not_from_malloc = 0;  // what is resident beside malloc's blocks, as of the last trim()
+int64_t not_from_malloc = 0;  // resident bytes that malloc does not own, at the last trim()
 std::vector<void*> gap_fillers;
 
-// Leaves out mapped files.
+// The resident set size, without mapped files.
 int64_t resident_bytes() {
   const ProcFile statm("/proc/self/statm");
   char text[128] = {};
@@ -121,8 +122,8 @@ void trim() {
   not_from_malloc = resident_and_not_in_use();
 }
 
-// malloc fills a gap in its heap before it maps a block, and keeps such a block when it is freed.
-// So the large gaps are taken out of use. Being untouched, they cost only addresses.
+// malloc uses a free gap in its heap in preference to mmap, and never returns that memory when it
+// is freed. So the large gaps are allocated and left untouched, which costs only address space.
 void fill_heap_gaps() {
   const MallocStats before = malloc_statistics();
   const uintptr_t end = reinterpret_cast<uintptr_t>(sbrk(0));
@@ -138,9 +139,9 @@ void fill_heap_gaps() {
   }
 }
 
-// Aligning a block cuts a sliver off each end. If malloc's cache for this thread takes one, the
-// freed block never rejoins it, and is too small for the next step. So fill that cache with other
-// chunks.
+// An aligned allocation splits a small fragment off each end of a chunk. If malloc's thread cache
+// (tcache) holds one, the freed block cannot coalesce with it, and is too small for the next step.
+// Refilling the cache with other chunks pushes the fragments out.
 void flush_tcache() {
   constexpr int kCached = 7;  // of each size
   for (size_t bytes = 24; bytes < 128; bytes += 16) {
@@ -150,8 +151,9 @@ void flush_tcache() {
   }
 }
 
-// A kept block can be stranded: a small allocation splits it, or the next run is on a thread that
-// cannot reach it. So the process passes its record only after giving back all that is free.
+// A kept block can become unusable: a small allocation splits it, or the next run is on a thread
+// with another arena. So all free memory is released before the process grows past its earlier
+// peak.
 void bound_kept_memory() {
   const Clock::time_point now = Clock::now();
   if (now - last_checked.load() < std::chrono::milliseconds(1)) return;

@@ -1,13 +1,14 @@
-// XLA takes a run's temporary block and large results fresh from the system, and faulting them in
-// 4 KiB at a time can cost more than the kernels that fill them. Nothing here changes any contents.
+// Fewer page faults on XLA's buffers. XLA takes a run's temporary block and large results fresh
+// from the system, and faulting them in 4 KiB at a time can cost more than the kernels that fill
+// them. Nothing here changes any contents.
 #pragma once
 
 #include "ffi/common/call.h"
 
 namespace jaxops::cpu {
 
-// Called before a result is written. Asks for huge pages if its memory is fresh, like NumPy, and
-// has malloc give back what it keeps rather than let the process grow beside it.
+// Called before a result is written. Asks for huge pages if its memory is untouched, as NumPy does,
+// and releases the memory that malloc keeps if the process has grown.
 void prepare_pages(const Tensor& result, bool huge_pages);
 
 // Whether the process's allocator is glibc's. tcmalloc and jemalloc ignore what is asked below.

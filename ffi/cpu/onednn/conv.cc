@@ -1,5 +1,6 @@
-// A call is cut into slices: a few images each, or with a small batch, a band of one image along
-// its first spatial axis. Either is contiguous, and still in cache for the epilogue.
+// Convolution through oneDNN's primitives. A call is split into slices that run on one thread each:
+// a few images, or with a small batch, a band of one image along its first spatial axis. Either is
+// contiguous, and still in cache for the epilogue.
 #include "ffi/cpu/onednn/conv.h"
 
 #include <numeric>
@@ -28,7 +29,7 @@ struct Slice {
   std::shared_ptr<const Primitive> primitive;
 };
 
-// Nothing if the band's padding is of a kind that oneDNN rejects or runs slowly.
+// Returns nothing if the band's padding is of a kind that oneDNN rejects or runs slowly.
 std::optional<Slice> make_slice(const Layer& layer, Range images, int64_t band, int64_t bands) {
   Slice slice{images.size(),
               images.begin * volume(layer.typical_input),
@@ -99,8 +100,8 @@ struct Slicing {
   }
 };
 
-// oneDNN is hundreds of times slower than this model on some long filters, strides and dilations.
-// Only a user who forces it gets those.
+// oneDNN is hundreds of times slower than our estimate on some long filters, strides and dilations,
+// so it runs those only if forced.
 bool is_predictable(const Layer& layer) {
   for (int axis = 0; axis < 3; ++axis) {
     if (layer.window[axis] > 7 || layer.strides[axis] > 2 || layer.dilation[axis] > 4) return false;

@@ -1,3 +1,4 @@
+// Forward activations, softmax and LRN through oneDNN, with its handling of NaN corrected.
 #include "ffi/cpu/onednn/pointwise.h"
 
 #include <atomic>
@@ -17,8 +18,8 @@ constexpr auto kInference = dnnl::prop_kind::forward_inference;
 // Values in one run of a primitive: few enough to be in cache when they are checked.
 constexpr int64_t kChunk = 16384;
 
-// Its results need a second pass to mend NaN, so it never beats our kernels and runs only if
-// forced.
+// oneDNN's results need a second pass to restore NaN, so it never beats our kernels and runs only
+// if forced.
 bool serves(const Tensor& x, const Tensor& result, const Context& context) {
   return context.forced_kernel == "onednn" && result.type == DataType::kFloat32 &&
          result.shape.elements() > 0 && (!result.data || result.data != x.data);

@@ -1,4 +1,5 @@
-// oneDNN's forward activations, softmax and LRN. Each gives nothing where our kernel should run.
+// Plans that run forward activations, softmax and LRN on oneDNN. Each returns nothing if our own
+// kernel should run.
 #pragma once
 
 #include <optional>

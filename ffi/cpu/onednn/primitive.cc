@@ -1,3 +1,4 @@
+// Creates, caches and runs oneDNN primitives, with OpenMP limited to the calling thread.
 #include "ffi/cpu/onednn/primitive.h"
 
 #include <dlfcn.h>

@@ -1,4 +1,4 @@
-// oneDNN primitives that run on one thread. Ops spread slices of their work over XLA's pool, so
+// A cache of single-threaded oneDNN primitives. Ops spread slices of their work over XLA's pool, so
 // the process has one pool and no spinning OpenMP threads.
 #pragma once
 

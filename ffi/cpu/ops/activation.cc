@@ -1,4 +1,4 @@
-// Elementwise activations and their gradients. The result may be an operand.
+// Elementwise activations and their gradients. The result may alias an operand.
 #include "ffi/common/calls/activation.h"
 
 #include "ffi/cpu/onednn/pointwise.h"
@@ -9,10 +9,10 @@
 namespace jaxops::cpu {
 namespace {
 
-constexpr int64_t kPieceMultiple =
-    64;  // pieces start at multiples of this, so that they share no line
+constexpr int64_t kPieceMultiple = 64;  // so that no two pieces share a cache line
 constexpr int64_t kPrefetchDistance = 512;
-// A result this large is unlikely to be in cache still when it is next read.
+// A result this large is unlikely to be in cache when it is next read, so it is written with
+// non-temporal stores.
 constexpr int64_t kStreamedBytes = 8 << 20;
 
 template <typename S, bool kGradient>

@@ -8,8 +8,8 @@
 namespace jaxops::cpu {
 namespace {
 
-// Sums the rows into `dbias`. Batches of them keep the rounding error from growing with their
-// count.
+// Sums the rows into `dbias`, in blocks, so that the rounding error does not grow with their
+// number.
 template <typename S, typename Function, typename T = Wide<S>>
 void sum_rows(Function function, const S* dy, const S* saved, S* dz, Range rows, int64_t channels,
               Wide<S>* dbias) {

@@ -1,4 +1,4 @@
-// The largest of each image's pixels, channel by channel.
+// Global max pooling: the largest of each ragged image's pixels, channel by channel.
 #include "ffi/common/calls/image_max.h"
 
 #include "ffi/cpu/batch/boxes.h"

@@ -1,4 +1,4 @@
-// Local response normalisation, and its Jacobian or that transposed, for any size, beta and axis.
+// Local response normalisation (LRN), with its JVP and VJP, for any size, beta and axis.
 //
 // With s = k + scale * window(x^2), f = s^-beta and c = 2 * scale * beta * x * f / s:
 //
@@ -79,7 +79,7 @@ class LrnKernel {
       T* const out = factors_;
       const int64_t next = block.neighbour == 1 ? block.segments * block.length : block.length;
       block.each<T>([=](int64_t from, int64_t at, auto) JAXOPS_LAMBDA {
-        // This pass is all arithmetic, which leaves the memory free for the later ones.
+        // This loop is compute-bound, so it prefetches for the later ones.
         prefetch(x, from + next);
         prefetch(v, from);
         prefetch(result, from);

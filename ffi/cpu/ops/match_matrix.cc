@@ -1,4 +1,4 @@
-// The products of two ragged batches of sequences, and their gradients.
+// match_matrix: the pairwise dot products of two ragged batches of sequences, and their gradients.
 #include "ffi/common/calls/match_matrix.h"
 
 #include "ffi/cpu/batch/row_partition.h"

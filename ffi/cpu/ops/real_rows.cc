@@ -1,4 +1,5 @@
-// The pixelwise ops of a ragged batch: the dense kernel on the real rows, and zeros after them.
+// Per-pixel ops on a ragged batch: runs the dense kernel on the real rows, and zeroes the spare
+// ones.
 #include "ffi/common/calls/real_rows.h"
 
 #include <cstring>

@@ -1,4 +1,4 @@
-// Resampling along one axis. Zero weights are skipped, so each output reads only its few inputs.
+// Resampling along one axis, as a sparse matrix product, a gather or a scatter-add.
 #include "ffi/common/calls/resample.h"
 
 #include <algorithm>
@@ -16,8 +16,8 @@ struct SparseEntry {
   float weight;
 };
 
-// Output j's taps are those from starts[j] to starts[j + 1]. Every input has a tap, if only one of
-// weight 0, so that an input that is not finite shows in some output.
+// Compressed by output: output j's taps are those from starts[j] to starts[j + 1]. Every input has
+// a tap, if only one of weight 0, so that an input that is not finite shows in some output.
 struct SparseMatrix {
   std::vector<SparseEntry> taps;
   std::vector<size_t> starts{0};

@@ -1,4 +1,5 @@
-// Nearest and linear resizing and their transposes, on dense and ragged batches. All four gather.
+// Nearest and linear image resizing and their transposes, on dense and ragged batches. All four are
+// written as gathers.
 #include "ffi/common/calls/resize.h"
 
 #include "ffi/common/resize_axis.h"
@@ -31,7 +32,7 @@ struct ResizeTap {
   T weight;
 };
 
-// What each of some positions along one axis sums.
+// The source offsets and weights of some target positions along one axis.
 template <typename T>
 class AxisTaps {
  public:
@@ -91,7 +92,7 @@ JAXOPS_INLINE void weighted_sum(const From* from, const ResizeTap<T>* first,
   });
 }
 
-// For each line of the target, blends the source's lines into one, and then that line's pixels.
+// For each line of the target, interpolates between source lines, and then along the result.
 template <typename S>
 void resize_rows(const ResizeCall& call, const ImageSlice& slice, Range rows) {
   using T = Wide<S>;

@@ -21,7 +21,7 @@ struct Softmax {
   using T = Wide<S>;
   using V = Vec<T>;
   static constexpr T kLowest = -std::numeric_limits<T>::infinity();
-  // Sums of a stretch at a time keep the rounding error from growing with the length.
+  // Blocked summation keeps the rounding error from growing with the length.
   static constexpr int64_t kTermsPerSum = 128 * kLanes<T>;
 
   // A NaN may slip past the maximum, but its exponential makes the sum, and so the row, NaN.
@@ -54,7 +54,7 @@ struct Softmax {
                          [&](int64_t i, auto lanes) JAXOPS_LAMBDA {
                            const V value = exp(read(from + i, lanes) - top);
                            if (kept) store(kept + i, value);
-                           // The exponentials leave the memory free for the passes that follow.
+                           // This loop is compute-bound, so it prefetches for the later ones.
                            prefetch(from, i + batch * length);
                            prefetch(y, from - x + i);
                            sum += lanes == kLanes<T> ? value : valid ? value : V{};

@@ -1,4 +1,5 @@
-// The mean of each image row's k largest values, for several k, and its transpose.
+// Top-k average pooling and its transpose: the mean of each image row's k largest values, for
+// several k.
 #include "ffi/common/calls/topk_avg_pool.h"
 
 #include "ffi/cpu/batch/row_partition.h"
@@ -9,7 +10,7 @@
 namespace jaxops::cpu {
 namespace {
 
-// The columns of a row's largest values, in order, for a vector of channels at once. NaN is
+// Insertion sort of the columns of a row's largest values, for a vector of channels at once. NaN is
 // largest, and of equal values the first ranks higher.
 template <typename T>
 class InsertionTopK {
@@ -47,8 +48,8 @@ class InsertionTopK {
   ScratchBuffer<Index> columns_;
 };
 
-// Finds the k largest in a time that does not grow with k. It turns the values into integers in
-// the same order, and fixes the k-th largest of those a bit at a time.
+// Radix select, whose time does not grow with k. It turns the values into integers in the same
+// order, and finds the k-th largest of those a bit at a time.
 template <typename T>
 class RadixSelect {
  public:
@@ -80,7 +81,7 @@ class RadixSelect {
     }
   }
 
-  // Whether that beats a `InsertionTopK` of so many places.
+  // Whether this is faster than an `InsertionTopK` of so many places.
   static bool is_faster(int64_t places, int64_t count_of_ks) {
     return places > int64_t(3 * sizeof(T)) * count_of_ks;
   }

@@ -1,4 +1,4 @@
-// The ragged column matrix and its transpose. Both write each row from one thread.
+// im2col on a ragged batch, and its transpose, col2im. Both write each row from one thread.
 #include "ffi/common/calls/var_im2col.h"
 
 #include <cstring>

@@ -1,3 +1,4 @@
+// Asks the operating system for the sizes of the CPU's caches.
 #include "ffi/cpu/runtime/caches.h"
 
 #include <unistd.h>
@@ -20,7 +21,7 @@ int64_t system_value(const char* name) {
   return sysctlbyname(name, &value, &size, nullptr, 0) == 0 ? value : 0;
 }
 
-// Of the fast cores, several of which share a second level.
+// Those of the performance cores, several of which share an L2.
 Caches reported_caches() {
   const int64_t sharers = system_value("hw.perflevel0.cpusperl2");
   return {system_value("hw.perflevel0.l1dcachesize"),

@@ -1,11 +1,11 @@
-// The sizes of a core's caches.
+// The sizes of a core's L1, L2 and L3 data caches.
 #pragma once
 
 #include <cstdint>
 
 namespace jaxops::cpu {
 
-// The bytes of data at each level.
+// In bytes.
 struct Caches {
   int64_t l1 = 0, l2 = 0, l3 = 0;
 };

@@ -1,4 +1,4 @@
-// Zeroes memory on all workers.
+// A parallel memset to zero.
 #pragma once
 
 #include <cstring>

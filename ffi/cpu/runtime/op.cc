@@ -1,3 +1,4 @@
+// The registry of a kernel library's ops, and the one symbol that the library exports.
 #include "ffi/cpu/runtime/op.h"
 
 #include "ffi/cpu/runtime/scratch.h"

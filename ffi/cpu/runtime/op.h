@@ -1,4 +1,5 @@
-// How an op presents itself to the module. Each instruction set's library holds all the ops.
+// The interface of a CPU op: a function from a call to a plan, registered under its FFI target.
+// Each instruction set's library holds all the ops.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +14,8 @@
 
 namespace jaxops::cpu {
 
-// What a user may force: "own" is any but oneDNN, and the others are what plans call themselves.
+// The kernels that a user may force. "own" is any but oneDNN; the others are values of
+// `Plan::kernel`.
 inline constexpr std::string_view kKernelNames[] = {
     "own",       "onednn",    "direct", "col2im", "winograd4", "winograd3",
     "winograd2", "depthwise", "planar", "filter", "vector",    "separable"};
@@ -22,9 +24,8 @@ struct Context {
   Workers workers;
   // The kernel to use wherever it can serve the call; empty leaves it to the planner.
   std::string_view forced_kernel;
-  Caches caches{};  // to plan for in place of this CPU's, in tests
-  bool describe_only =
-      false;  // the plan is only to be described, so it includes its advice and its work
+  Caches caches{};             // to plan for in place of this CPU's, in tests
+  bool describe_only = false;  // the plan will not run; also fill in `takes_as_given` and `work`
 };
 
 // The choices for one call. They depend on shapes alone, so `explain` can make them without data.

@@ -1,4 +1,5 @@
-// A sum over rows, made in a fixed number of parts and added in order: the same bits every run.
+// Deterministic parallel reduction: a sum is made in a fixed number of parts, which are added in
+// order, so every run gives the same bits.
 #pragma once
 
 #include <algorithm>
@@ -9,9 +10,9 @@
 
 namespace jaxops::cpu {
 
-// The parts to cut `rows` into when the result is already cut into `blocks`. There are only as
-// many as the workers need, so the copies of a large result stay about a block for each worker.
-// Beyond that a part is worth having if it holds `min_rows`.
+// How many parts to split `rows` into when the result is already split into `blocks`. Each part
+// needs its own copy of the result, so there are only as many as keep the workers busy, and more
+// only if each still gets `min_rows`.
 inline int64_t count_parts(int64_t rows, int64_t min_rows, int64_t blocks, int64_t workers) {
   int64_t parts = std::clamp<int64_t>(rows / min_rows, 1, ceil_div(8 * workers, blocks));
   const auto uneven = [&] { return !is_balanced(blocks * parts, workers); };

@@ -1,3 +1,4 @@
+// The caching allocator behind scratch memory: a free list for each thread, and one that all share.
 #include "ffi/cpu/runtime/scratch.h"
 
 #include <sys/mman.h>
@@ -25,7 +26,8 @@ constexpr bool kKeeps = true;
 constexpr int64_t kThreadBytes = kKeeps * (8 << 20), kSharedBytes = kKeeps * (64 << 20);
 constexpr int64_t kMaxThreadBlockBytes = kThreadBytes / 2;
 
-// However many threads there are: a share for each core, and one for the thread that dispatches.
+// The bound on all threads' lists together: a share for each core, and one for the dispatching
+// thread.
 const int64_t kAllThreadsBytes = (int64_t(std::thread::hardware_concurrency()) + 1) * kThreadBytes;
 
 std::atomic<bool> poisoning{false};
@@ -100,7 +102,7 @@ class SharedStore {
 SharedStore& shared_store = *new SharedStore;
 std::atomic<int64_t> granted_to_threads{0};
 
-// A thread's allowance only grows, so that a settled one touches nothing that is shared.
+// A thread's allowance only grows, so in the steady state it touches no shared data.
 class ThreadStore {
  public:
   ~ThreadStore() {

@@ -1,6 +1,6 @@
-// Scratch memory. XLA offers none on the CPU, and fresh pages cost more than many kernels do,
-// so blocks are kept between calls: small ones by each thread, in whose cache they may still be,
-// and the rest in one store. Both are bounded for the whole process.
+// Scratch memory for kernels. XLA offers none on the CPU, and fresh pages cost more than many
+// kernels do, so blocks are kept between calls: small ones by each thread, in whose cache they may
+// still be, and the rest in one store. Both are bounded for the whole process.
 #pragma once
 
 #include <cstdint>
@@ -29,7 +29,7 @@ class ScratchBlock {
   int64_t capacity_;
 };
 
-// Uninitialised room for the product of `counts` values.
+// An uninitialised array, whose length is the product of `counts`.
 template <typename T>
 class ScratchBuffer : ScratchBlock {
  public:

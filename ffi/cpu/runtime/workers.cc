@@ -1,3 +1,4 @@
+// The parallel loop: threads take items from a shared counter, and the caller waits for the last.
 #include "ffi/cpu/runtime/workers.h"
 
 #include <atomic>
@@ -68,7 +69,7 @@ void Workers::for_each(int64_t items, const std::function<void(int64_t)>& item) 
   try {
     for (int64_t i = 0; i < helpers; ++i) (*schedule_)([job] { job->work(); });
   } catch (const std::bad_alloc&) {
-    // Fewer helpers will do; leaving now would pull `item` from under those already started.
+    // Carry on with fewer helpers. Throwing now would destroy `item` while others are running it.
   }
   job->work();
   job->wait();

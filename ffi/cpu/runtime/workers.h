@@ -1,4 +1,4 @@
-// Spreads work over XLA's thread pool.
+// Parallel loops on XLA's thread pool.
 #pragma once
 
 #include <algorithm>
@@ -66,8 +66,8 @@ class Workers {
     for_each(parts, [&](int64_t i) { piece(Range{0, size}.part(i, parts, multiple)); });
   }
 
-  // The workers that each of `members` independent problems gets. A member is divided only if it
-  // is large enough, and there are too few of them to share out evenly.
+  // The workers that each of `members` independent problems gets. A member is divided only if it is
+  // large enough, and there are too few of them to keep all workers busy.
   Workers per_member(int64_t members) const {
     if (members % count_ == 0 || members >= 4 * count_) return Workers();
     const Workers share(std::min(count_, ceil_div(4 * count_, members)), threads_, schedule_);

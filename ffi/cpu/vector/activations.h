@@ -1,6 +1,6 @@
-// The elementwise activations and their gradients on vectors, with jax.nn's results on NaN and
-// infinities. `gradient` takes dy and `saved(x)`: the output, or the input where the output hides
-// the slope.
+// SIMD activations and their gradients, with jax.nn's results on NaN and infinities. `gradient`
+// takes dy and `saved(x)`: the output, or the input if the derivative cannot be found from the
+// output.
 #pragma once
 
 #include "ffi/common/calls/activation.h"
@@ -20,7 +20,7 @@ struct Activations {
     JAXOPS_INLINE V value(V x) const { return x; }
     JAXOPS_INLINE V gradient(V dy, V) const { return dy; }
   };
-  // The input serves the next three as well as the output does.
+  // For the next three, `gradient` gives the same result from the input as from the output.
   struct Relu : SavesInput {
     JAXOPS_INLINE V value(V x) const { return max(V{}, x); }
     JAXOPS_INLINE V gradient(V dy, V y) const { return y > 0 ? dy : V{}; }

@@ -1,4 +1,4 @@
-// Maxima, minima and long sums that keep what XLA's keep: NaN, the sign of zero, and every digit.
+// SIMD maximum and minimum with XLA's handling of NaN and signed zero, and compensated summation.
 #pragma once
 
 #include <limits>
@@ -29,8 +29,7 @@ JAXOPS_INLINE V minimum_of(V a, V b) {
   return bit_cast<V>(bits_of(smaller) | ((bits_of(a) | bits_of(b)) & ~kMagnitudeBits<V>));
 }
 
-// Moves `partial` into `total`, and leaves in `partial` what rounding dropped, as Kahan's summation
-// does.
+// Adds `partial` to `total`, and leaves the rounding error in `partial`, as Kahan's summation does.
 template <typename V>
 JAXOPS_INLINE void kahan_add(V& partial, V& total) {
   const V sum = total + partial, dropped = partial - (sum - total);

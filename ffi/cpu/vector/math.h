@@ -1,4 +1,4 @@
-// Elementary functions on vectors. float32 uses series good to a few units in the last place;
+// SIMD exp, log, tanh, sqrt and pow. float32 uses series good to a few units in the last place;
 // float64 calls the C library lane by lane.
 #pragma once
 

@@ -1,5 +1,5 @@
-// Vectors of the build's width, on the compiler's vector extensions. Kernels are written once
-// against these; the few intrinsics that pay stay in this folder.
+// Portable SIMD types and operations, on the compiler's vector extensions. Kernels are written once
+// against these, and the few intrinsics that pay stay in this folder.
 #pragma once
 
 #include <cstdint>
@@ -91,7 +91,7 @@ JAXOPS_INLINE void keep_in_register([[maybe_unused]] V& value) {
 #endif
 }
 
-// sum + vector * factor. NEON multiplies by one lane of a register, so the factor is not spread.
+// sum + vector * factor. NEON multiplies by one lane of a register, so it needs no broadcast.
 template <typename T>
 JAXOPS_INLINE Vec<T> multiply_add(Vec<T> sum, Vec<T> vector, T factor) {
 #if JAXOPS_NEON
@@ -106,7 +106,7 @@ JAXOPS_INLINE Vec<T> multiply_add(Vec<T> sum, Vec<T> vector, T factor) {
 #endif
 }
 
-// Stores around the caches, so that the line is not read first. `to` is aligned to a vector, and
+// A non-temporal store, which does not read the line first. `to` is aligned to a vector, and
 // `end_streaming` must follow before another thread reads it.
 JAXOPS_INLINE void stream(float* to, Vec<float> value) {
 #if JAXOPS_AVX512
@@ -124,8 +124,8 @@ JAXOPS_INLINE void end_streaming() {
 #endif
 }
 
-// Starts a cache line on its way to the second-level cache. It may lie past the end of `base`'s
-// tensor: a prefetch is a hint, and never an access.
+// Prefetches a cache line into L2. It may lie past the end of `base`'s tensor, since a prefetch
+// never faults.
 template <typename T>
 JAXOPS_INLINE void prefetch(const T* base, int64_t offset = 0) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset * sizeof(T)), 0, 2);
@@ -208,7 +208,7 @@ JAXOPS_INLINE void store(T* to, Vec<T> value, int64_t count) {
   std::memcpy(to, &value, count * sizeof(T));
 }
 
-// As `load` and `store` of a `count` known to be at most kMost, but the other lanes may be junk.
+// As `load` and `store` of a `count` known to be at most kMost, but the other lanes are undefined.
 // A narrower access seldom straddles two cache lines.
 template <int kMax, typename T>
 JAXOPS_INLINE Vec<T> load_narrow(const T* from, int64_t count) {
@@ -256,7 +256,7 @@ template <typename T>
 JAXOPS_INLINE void copy(T* to, const T* from, int64_t size) {
   for_vectors<T>(size, [&](int64_t i, auto lanes) JAXOPS_LAMBDA {
     Vec<T> value = load(from + i, lanes);
-    asm("" : "+g"(i));  // or the compiler turns the loop back into that call
+    asm("" : "+g"(i));  // otherwise the compiler turns the loop back into that call
     store(to + i, value, lanes);
   });
 }

@@ -1,5 +1,5 @@
-// Functions on vectors that hold for every input, infinities and NaN included. In float32, results
-// too small to be normal may be 0. float64 calls the C library lane by lane.
+// SIMD exp, log, logistic and erf for the full range of inputs, infinities and NaN included. In
+// float32, subnormal results may be 0. float64 calls the C library lane by lane.
 #pragma once
 
 #include "ffi/cpu/vector/math.h"
@@ -24,7 +24,7 @@ JAXOPS_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
   return sum;
 }
 
-// What lies beyond 88 is made up by a second factor, which overflows where the result does.
+// The part of x above 88 goes into a second factor, so the product overflows only if exp(x) does.
 JAXOPS_INLINE Floats unbounded_exp(Floats x) {
   const Floats within = exp(min(splat(88.0f), x));
   if (all_lanes(x <= 88.0f)) return within;

@@ -1,4 +1,5 @@
-// 16-bit storage types. They load and store as float32 vectors, so one kernel serves all types.
+// bfloat16 and float16 as storage types. They load and store as float32 vectors, so one kernel
+// serves all types.
 #pragma once
 
 #include "ffi/common/call.h"

@@ -1,4 +1,4 @@
-// Loads that are not of one whole vector: values a step apart, or only some lanes.
+// Strided and masked SIMD loads.
 #pragma once
 
 #include <algorithm>
@@ -31,7 +31,7 @@ JAXOPS_INLINE void gather_vectors(T* to, const T* from, int64_t size) {
           found, load(from + done * kStep + part * kLanes<T>, left - part * kLanes<T>),
           std::make_integer_sequence<int, kLanes<T>>());
     });
-    asm("" : "+g"(done));  // or the compiler turns a step of 1 into a call to memcpy
+    asm("" : "+g"(done));  // otherwise the compiler turns a step of 1 into a call to memcpy
     store(to + done, found);
   }
 }

@@ -1,5 +1,5 @@
-// Transposes a square of vectors in registers. Each step swaps the off-diagonal blocks of squares
-// of one size, and the steps may come in any order.
+// Transposes a square matrix held in SIMD registers. Each step swaps the off-diagonal blocks of
+// squares of one size, and the steps may come in any order.
 #pragma once
 
 #include "ffi/cpu/vector/simd.h"
@@ -28,7 +28,7 @@ JAXOPS_INLINE void transpose(Vec<T>* rows) {
   if constexpr (kHalf > 1) transpose<T, kHalf / 2>(rows);
 }
 
-// Reads only the first kGiven rows, a power of two, and leaves junk in the lanes past that many.
+// Reads only the first kGiven rows, a power of two, and leaves garbage in the lanes past that many.
 template <typename T, int kGiven, int kHalf = 1>
 JAXOPS_INLINE void transpose_first(Vec<T>* rows) {
   constexpr auto kEveryLane = std::make_integer_sequence<int, kLanes<T>>();

@@ -1,4 +1,4 @@
-// What the host's side and the emulated side send each other. Both are 64-bit and little-endian.
+// The pipe protocol between the host and the emulator. Both are 64-bit and little-endian.
 // One `pass` describes each type for both directions.
 #pragma once
 

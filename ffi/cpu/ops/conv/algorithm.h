@@ -1,4 +1,4 @@
-// What a convolution algorithm is given, and what it says of itself.
+// The interface of a convolution algorithm: its inputs, its cost estimate and its weight packing.
 #pragma once
 
 #include <functional>
@@ -9,19 +9,20 @@
 
 namespace jaxops::cpu {
 
-// Which of a pass's tensors are in the cache already, and need no prefetching.
+// Which tensors are in cache already, and need no prefetching.
 struct CacheResidency {
   bool source = false, target = false;
 };
 
-// One member of a call. No channel count is 0. The direction says which of x, w, y is written.
+// One convolution to compute: one member of a call. No channel count is 0. The direction says which
+// of x, w and y is written.
 template <typename T>
 struct ConvProblem {
   const Layer& layer;
   const ImageList& images;
   T *x, *w, *y;
   Epilogue<T> epilogue;
-  const T* packed = nullptr;  // what the algorithm's `Packing` made of w, if that is not w
+  const T* packed = nullptr;  // w as prepacked for this algorithm, or null
   CacheResidency cached = {};
 
   ConvProblem unpacked() const { return {layer, images, x, w, y, epilogue}; }
@@ -39,8 +40,8 @@ struct Estimate {
 template <typename T>
 using Runner = std::function<void(const ConvProblem<T>&, const Workers&)>;
 
-// How an algorithm reorders a forward pass's kernel once, for any images and workers. Only the
-// kernel's shape, the groups and the strides count.
+// Weight prepacking, for the forward pass. The packed layout depends only on the kernel's shape,
+// the groups and the strides.
 template <typename T>
 struct Packing {
   int64_t (*size)(const Layer&) = nullptr;  // null if it reads w as it is; 0 if it cannot serve
@@ -52,13 +53,13 @@ template <typename T>
 struct ConvAlgorithm {
   const char* name;
   const char* reorders;
-  // Nothing if the algorithm cannot serve the layer.
+  // Returns nothing if the algorithm does not support the layer.
   std::optional<Estimate> (*estimate)(const Layer&, int64_t workers);
   Runner<T> run;
-  // In place of `run`, for set-up that only the chosen algorithm should pay for. It may still
-  // refuse, by giving an empty function.
+  // Replaces `run` if there is set-up that only the chosen algorithm should pay for. It may still
+  // decline, by returning an empty function.
   Runner<T> (*prepare)(const Layer&, int64_t workers, bool forced) = nullptr;
-  // How many times faster it must seem than the others, if its estimates err more than theirs.
+  // Multiplies its estimated time, to handicap an algorithm whose estimates are less accurate.
   double margin = 1;
   Packing<T> packing = {};
 };

@@ -1,4 +1,5 @@
-// How the product algorithms cut a convolution into work items. "Rows" are pixels or tiles.
+// Cache blocking: splits a convolution's matrix product into work items. Its rows are output pixels
+// or Winograd tiles.
 #pragma once
 
 #include <algorithm>
@@ -21,25 +22,26 @@ struct Split {
   }
   int64_t largest() const { return (*this)[0].size(); }
 
-  // Cuts finer, as far as it can, until `others * parts` items share out evenly.
+  // Adds parts, as far as it can, until `others * parts` items keep all workers equally busy.
   void balance(int64_t others, int64_t workers) {
     while (parts < ceil_div(size, multiple) && !is_balanced(others * parts, workers)) ++parts;
   }
 };
 
-// Takes a flat index apart, from its fastest axis on.
+// Unravels a flat index, starting with its fastest axis.
 struct FlatIndex {
   int64_t rest;
 
   int64_t next_coordinate(int64_t count) { return std::exchange(rest, rest / count) % count; }
 };
 
-// Whether this many vectors are too many to stay in the second-level cache.
+// Whether this many vectors are too many to stay in L2.
 inline bool exceeds_l2(const Layer& layer, double vectors) {
   return vectors * kVectorBytes > double(layer.machine.caches.l2) / 2;
 }
 
-// From the first group's channels `within` to the last's, in groups of `size`.
+// The channels from `within.begin` of the first group to `within.end` of the last, where each group
+// has `size` channels.
 inline Range channels_of(Range groups, int64_t size, Range within) {
   return {groups.begin * size + within.begin, (groups.end - 1) * size + within.end};
 }
@@ -70,11 +72,11 @@ struct TargetBlocking {
         targets(Split::at_most(layer.group_targets(), limits.targets, kPanel<T>)),
         may_share(limits.may_share) {
     const int64_t finest = layer.packed ? kPanel<T> : kLanes<T>;
-    // Narrower tiles are slower, so panels are cut only if workers would otherwise be idle.
+    // Narrower tiles are slower, so panels are split only if workers would otherwise be idle.
     for (const int64_t row_parts = rows.parts;; targets.multiple /= 2, rows.parts = row_parts) {
       if (rows.parts > 1) rows.balance(columns(), workers);
       groups.balance(rows.parts * targets.parts, workers);
-      // Parts of unequal width share out evenly only if there are many.
+      // Parts of unequal width balance well only if there are many.
       if (targets.multiple < kPanel<T> || targets.size % kPanel<T> == 0 ||
           targets.size > 4 * kPanel<T>) {
         targets.balance(rows.parts * groups.parts, workers);

@@ -1,5 +1,5 @@
-// The dense and ragged convolution targets: each asks the planner, and runs its choice on every
-// member.
+// The FFI targets of dense and ragged convolution. Each asks the planner for an algorithm, and runs
+// it on every member.
 #include "ffi/cpu/ops/conv/conv.h"
 
 #include "ffi/common/calls/conv.h"
@@ -11,7 +11,7 @@
 namespace jaxops::cpu {
 namespace {
 
-// The result where there is nothing to sum.
+// With no products to sum, the result is the epilogue applied to zeros.
 template <typename T>
 void apply_epilogue_to_zeros(const ConvProblem<T>& problem) {
   const Layer& layer = problem.layer;
@@ -49,7 +49,7 @@ void run_member(const ConvOperands& call, const Layer& layer, const ImageList& i
                                                    : pixels * layer.target_channels();
   clear(of(&call.result()) + written, (size - written) * sizeof(T), workers);
   if (sums) return algorithm(problem, workers);
-  // oneDNN, which alone takes bfloat16, is given nothing that is empty.
+  // Only oneDNN takes bfloat16, and it is never chosen for an empty problem.
   if constexpr (sizeof(T) > 2) {
     if (layer.direction == Direction::kForward) apply_epilogue_to_zeros(problem);
   }
@@ -99,7 +99,8 @@ Plan plan_dense(const Call& raw, const Context& context) {
   });
 }
 
-// With `packed`, which may be null, the kernel was packed beforehand.
+// If `packed` has a value, the kernel was prepacked. That value is null for an algorithm that reads
+// the plain kernel.
 Plan plan_images(const VarConvCall& call, const Context& context,
                  std::optional<const float*> packed) {
   if (call.window.images == 0 && call.result().shape.elements() == 0) return {"direct", [] {}};

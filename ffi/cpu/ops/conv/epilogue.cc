@@ -1,3 +1,4 @@
+// Applies a convolution's bias, residual and activation to a block of sums.
 #include "ffi/cpu/ops/conv/epilogue.h"
 
 #include "ffi/cpu/vector/fast_activations.h"
@@ -9,7 +10,7 @@ void Epilogue<T>::apply(const PixelRange& span, const Wide<T>* sums, int64_t pit
   const T* const biases = bias ? bias + span.channels.begin : nullptr;
   const T* const addends = residual;
   int64_t count = span.count, size = span.channels.size();
-  // Without a bias, whole pixels that follow each other are as good as one wide pixel.
+  // Without a bias, contiguous pixels can be treated as one long row.
   if (!bias && pitch == size && span.step * span.width == size) size *= std::exchange(count, 1);
   with_activation<Wide<T>>(activation, [=](auto function) {
     for (int64_t pixel = 0; pixel < count; ++pixel) {

@@ -1,4 +1,4 @@
-// Bias, residual and activation, applied to a convolution's sums while they are in cache.
+// A convolution's epilogue: the bias, residual and activation, applied while its sums are in cache.
 #pragma once
 
 #include <cmath>
@@ -9,7 +9,8 @@
 
 namespace jaxops::cpu {
 
-// For a sum that starts from its bias. One that starts from 0 is never -0, whatever is added.
+// The initial value of a sum that starts from its bias. Adding 0 turns -0 into 0, as it would in a
+// sum that starts from 0.
 template <typename V>
 JAXOPS_INLINE V sum_from(V bias) {
   return bias + V{};

@@ -1,3 +1,4 @@
+// Builds a `Layer` from a call: merges trivial axes, and picks a typical size for a ragged batch.
 #include "ffi/cpu/ops/conv/layer.h"
 
 #include <cmath>
@@ -17,7 +18,7 @@ Layer start_layer(const ConvOperands& call, const Context& context) {
   return layer;
 }
 
-// A 1x1 convolution treats pixels alike wherever they lie, so they may as well be one line.
+// A 1x1 convolution treats every pixel alike, so they are flattened into one line.
 void join_pixels(Layer& layer) {
   if (layer.taps() > 1 || !layer.unit_strides() || !layer.typical_images().aligned()) return;
   const int64_t images = layer.channels_first ? layer.images : 1;
@@ -58,7 +59,7 @@ Layer Layer::of(const VarConvCall& call, const Context& context) {
   const auto bounded = [](int64_t size, int64_t bound) {
     return std::max<int64_t>(std::min(size, bound), 1);
   };
-  // As square as the bounds allow.
+  // The typical image is as square as the bounds allow.
   const int64_t pixels = share(window.input.capacity);
   const int64_t area =
       pixels / bounded(std::llround(std::cbrt(double(pixels))), window.max_size[0]);

@@ -1,4 +1,4 @@
-// A convolution's shape, known without its data, and the machine that is to run it.
+// A convolution's geometry: its shapes, strides and padding, and the CPU that it is planned for.
 #pragma once
 
 #include "ffi/common/calls/var_conv.h"
@@ -17,27 +17,28 @@ struct Layer {
   Spatial typical_input, typical_output, typical_padding;
   bool ragged;
   bool channels_first;  // of x and y; the kernel's layout is always the same
-  bool packed;          // a forward pass, whose kernel was reordered beforehand
+  bool packed;          // a forward pass with a prepacked kernel
   Machine machine;
 
-  // `of` also joins and drops axes, where that makes longer lines.
+  // `of` also merges and drops axes, where that makes the last axis longer.
   static Layer unsimplified(const ConvCall& call, const Context& context);
   static Layer of(const ConvCall& call, const Context& context);
   static Layer of(const VarConvCall& call, const Context& context);
 
-  // Kernels run along the last axis, so images one pixel wide are better seen lying down. A
-  // ragged batch turns only as it runs, after its kernel is chosen, so volumes are left alone.
+  // Kernels loop along the last axis, so an image one pixel wide is better viewed as one row. A
+  // ragged batch's widths are known only after its algorithm is chosen, so 3-D ones are left alone.
   bool could_drop_width(const ImageList& of) const {
     return (ragged ? rank == 2 : rank > 1) && window[2] == 1 && of.one_wide();
   }
   void drop_width();
 
-  // Forward and the kernel gradient slide over x, the "source", with y as the "target". The
-  // input gradient slides over dy and makes dx.
+  // The source is the tensor that the window slides over, and the target has one pixel for each of
+  // its positions. They are x and y, except in the input gradient, where they are dy and dx.
   bool is_input_grad() const { return direction == Direction::kInputGrad; }
   bool is_kernel_grad() const { return direction == Direction::kKernelGrad; }
   int64_t source_channels() const { return is_input_grad() ? output_channels : input_channels; }
   int64_t target_channels() const { return is_input_grad() ? input_channels : output_channels; }
+  // The channels in one group.
   int64_t group_sources() const { return source_channels() / groups; }
   int64_t group_targets() const { return target_channels() / groups; }
 

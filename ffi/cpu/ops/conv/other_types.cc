@@ -1,3 +1,4 @@
+// Conversions that let the real float32 and float64 algorithms convolve 16-bit and complex data.
 #include "ffi/cpu/ops/conv/other_types.h"
 
 #include <list>

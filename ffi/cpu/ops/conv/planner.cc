@@ -1,3 +1,4 @@
+// Ranks the convolution algorithms by their estimated cost, and caches the choice for each layer.
 #include "ffi/cpu/ops/conv/planner.h"
 
 #include <algorithm>
@@ -108,7 +109,7 @@ double cycles_of(const Layer& layer, int64_t members, const Context& context) {
   return choice->run ? choice->cycles : std::numeric_limits<double>::infinity();
 }
 
-// XLA's work around a call, on every value of x and y.
+// The cost of XLA converting or transposing every value of x and y around the call.
 double xla_cycles(Cost kind, const Layer& layer, int64_t members) {
   Work work;
   work.add(kind, double(members) * layer.values());
@@ -145,7 +146,7 @@ template std::shared_ptr<const Choice<float>> choose(const Layer&, int64_t, cons
 template std::shared_ptr<const Choice<double>> choose(const Layer&, int64_t, const Context&);
 template std::shared_ptr<const Choice<BFloat16>> choose(const Layer&, int64_t, const Context&);
 
-// All three directions decide together, since XLA then shares their transposes or needs none.
+// The three directions are decided together, since XLA then shares their transposes or needs none.
 template <typename T>
 bool is_faster_channels_first(Layer layer, int64_t members, const Context& context) {
   double gain = 0;

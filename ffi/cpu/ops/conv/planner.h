@@ -1,4 +1,5 @@
-// Chooses a layer's algorithm from estimates, never from timings, so that a run is reproducible.
+// Algorithm selection for convolution. It uses a cost model and no timings, so runs are
+// reproducible.
 #pragma once
 
 #include <memory>
@@ -12,13 +13,13 @@ struct Choice {
   const char *name = "direct", *reorders = "";
   Runner<T> run;      // empty if no algorithm serves the layer
   Estimate estimate;  // for one member
-  double cycles = 0;  // for all members, by which the workers are counted
+  double cycles = 0;  // for all members; sets the number of workers
 };
 
 // Throws if no algorithm has the name.
 const ConvAlgorithm<float>& algorithm_named(std::string_view name);
 
-// Remembered in a bounded cache.
+// The result is kept in an LRU cache.
 template <typename T>
 std::shared_ptr<const Choice<T>> choose(const Layer& layer, int64_t members,
                                         const Context& context);

@@ -1,3 +1,4 @@
+// Index arithmetic of sub-convolutions, and the loops that run or estimate all of a layer's.
 #include "ffi/cpu/ops/conv/subconv.h"
 
 #include <numeric>
@@ -56,7 +57,7 @@ SubconvView Subconv::view(const Image& image) const {
   }
   SubconvView view{{}, image.output, {}, image.input, {}, image.output_start, image.input_start};
   for (int axis = 0; axis < 3; ++axis) {
-    // The input that output 0 reaches through this pass's first tap.
+    // The input that output 0 reaches through this sub-convolution's first tap.
     const int64_t reach = kernel_first_[axis] * layer_.dilation[axis] - padding[axis];
     const int64_t stride = layer_.strides[axis];
     view.source_origin[axis] = stride == 1 ? -reach : -floor_div(reach, stride);

@@ -1,7 +1,7 @@
-// A pass is a plain forward correlation from a source to a target. The forward convolution is
-// one pass. The input gradient is one for each phase of the strides, with the kernel flipped:
-// input i meets only the taps k with k * dilation = i + padding (mod stride), so the inputs of
-// one residue share their taps, and no inserted zero is ever multiplied.
+// Sub-convolutions: the plain cross-correlations that a layer is computed as. The forward pass is
+// one. The input gradient has one for each phase of the strides, with the kernel flipped: input i
+// meets only the taps k with k * dilation = i + padding (mod stride), so the inputs of one residue
+// share their taps, and no inserted zero is ever multiplied.
 #pragma once
 
 #include <functional>
@@ -12,8 +12,8 @@
 
 namespace jaxops::cpu {
 
-// One image in a pass. Position p of `count` writes target_origin + p * target_step, and its
-// tap t reads source_origin + p * source_step + t * tap_step.
+// One image, as a sub-convolution sees it. Position p of `count` writes target_origin + p *
+// target_step, and its tap t reads source_origin + p * source_step + t * tap_step.
 struct SubconvView {
   Spatial count, source_size, source_origin, target_size, target_origin;
   int64_t source_start, target_start;
@@ -40,8 +40,8 @@ class Subconv {
   // `first_tap` names the input gradient's phase.
   Subconv(const Layer& layer, const ImageList& images, const Spatial& first_tap = {});
 
-  // The taps at one depth that lie whole strides from `first_tap`. They read a lattice of the
-  // source as a window at stride 1 would.
+  // One polyphase component: the taps at one depth that lie whole strides from `first_tap`. They
+  // read a subsampled source as a window at stride 1 would.
   Subconv subkernel(const Spatial& first_tap) const;
 
   SubconvView view(const Image& image) const;
@@ -51,7 +51,7 @@ class Subconv {
     return {tap / taps[2] / taps[1], tap / taps[2] % taps[1], tap % taps[2]};
   }
   Spatial last_tap() const { return {taps[0] - 1, taps[1] - 1, taps[2] - 1}; }
-  // The kernel's flat index of one of this pass's taps.
+  // The index in the whole kernel of one of this sub-convolution's taps.
   int64_t kernel_tap(int64_t tap) const;
 
   // Where a position's first tap reads, and where the position writes.
@@ -85,7 +85,8 @@ class Subconv {
     return run;
   }
 
-  // Notes the source that is new to `lines` lines from this run on, through taps up to `last_tap`.
+  // Queues prefetches of the source that `lines` lines from this run on are the first to read,
+  // through taps up to `last_tap`.
   template <typename T>
   void prefetch_source(Prefetcher& prefetcher, const T* source, Range channels, const PixelRun& run,
                        const Spatial& last_tap, int64_t lines = 1) const {
@@ -111,7 +112,7 @@ class Subconv {
                    target_step[2] * width);
   }
 
-  // For estimates: the share of the first image's taps along an axis that do not read padding.
+  // For estimates: the fraction of the first image's taps along an axis that do not read padding.
   double valid_fraction(int axis) const;
 
   // Whether position n of the whole batch writes target pixel n.
@@ -125,18 +126,18 @@ class Subconv {
   const Layer& layer_;
   const ImageList& images_;
   Spatial kernel_first_, kernel_step_;
-  Spatial source_shift_{};  // of a plane, which shares its pass's views
+  Spatial source_shift_{};  // of a subkernel, which shares its parent's views
 };
 
 // The input gradient's phases along each axis; 1 in the other directions.
 Spatial count_phases(const Layer& layer);
 
-// Sums `estimate(subconv, count)` over the passes on typical images, each of `count` positions.
+// Sums `estimate(subconv, count)` over the sub-convolutions, on typical images of `count`
+// positions.
 Estimate sum_over_subconvs(const Layer& layer,
                            const std::function<Estimate(const Subconv&, const Spatial&)>& estimate);
 
-// Runs the passes that make the problem's target, a few at a time, after clearing it if they
-// leave gaps.
+// Runs the sub-convolutions a few at a time. Zeroes the target first if they do not cover it.
 template <typename T>
 void for_subconvs(const ConvProblem<T>& problem, const Workers& workers,
                   const std::function<void(const std::vector<Subconv>&)>& run);

@@ -1,4 +1,4 @@
-// The kernel in the form that the products read, a block at a time.
+// Packs a convolution's kernel into GEMM panels, a block at a time.
 #pragma once
 
 #include <functional>
@@ -9,7 +9,8 @@
 
 namespace jaxops::cpu {
 
-// Some of a pass's taps, from some of a group's source channels to some of its target channels.
+// A block of the kernel: some taps of a sub-convolution, and some of one group's source and target
+// channels.
 struct KernelPart {
   const Subconv* subconv;
   Range taps;
@@ -17,7 +18,7 @@ struct KernelPart {
   Range sources, targets;
 };
 
-// One tap of a part, where it lies: a row for each input channel.
+// One tap's weights in the unpacked kernel, as a matrix with a row for each input channel.
 template <typename T>
 struct TapMatrix {
   const T* data;
@@ -51,7 +52,7 @@ void prefetch_kernel(Prefetcher& prefetcher, const ConvProblem<T>& problem,
   }
 }
 
-// Matrices of one shape, each in whole panels, one after another: a kernel packed beforehand.
+// A prepacked kernel: matrices of one shape, each in whole panels, one after another.
 template <typename T>
 struct PackedMatrices {
   const T* data;
@@ -59,7 +60,7 @@ struct PackedMatrices {
 
   int64_t matrix_size() const { return RightMatrix<T>::packed_size(depth, columns); }
 
-  // From a row, and from a column that starts a panel.
+  // The submatrix that starts at a row, and at a column that starts a panel.
   RightMatrix<T> part(int64_t matrix, int64_t row, int64_t column) const {
     auto found = RightMatrix<T>::packed(data + matrix * matrix_size(), depth, columns);
     found.data += column / kPanel<T> * found.panel_step + row * found.depth_step;
@@ -72,7 +73,8 @@ struct PackedMatrices {
   }
 };
 
-// Blocks of one size: all made up front if shared, else each on demand.
+// The packed blocks. If shared, all are packed up front; otherwise each is packed when it is
+// needed.
 template <typename T>
 class KernelBlocks {
  public:
@@ -94,11 +96,11 @@ class KernelBlocks {
     });
   }
 
-  // The room that a worker passes to `get`.
+  // The size of the buffer that a worker passes to `get`.
   int64_t private_size() const { return shared_ ? 0 : block_size_; }
 
-  // Blocks on demand mean few pixels, so the memory to wait for is the next block's: `prefetcher`
-  // turns to that, over the `products` that this one will serve.
+  // Blocks are packed on demand when there are few pixels, so the kernel is the memory to wait for.
+  // `prefetcher` is therefore pointed at the next block, paced over this one's `products`.
   const T* get(int64_t block, T* buffer, Prefetcher& prefetcher, int64_t products) const {
     if (shared_) return data_.data() + block * block_size_;
     pack_(locate_(block), buffer);

@@ -1,5 +1,5 @@
-// A fused loop, cut into work items of some rows and columns of one slice, or if it is ragged,
-// into equal runs of rows.
+// The FFI target of fused elementwise loops. It splits a loop into work items, each some rows and
+// columns of one slice, or for a ragged loop, an equal share of the rows.
 #include "ffi/common/calls/fused_loop.h"
 
 #include <deque>
@@ -20,7 +20,7 @@ void run(const FusedLoopCall& loop, const TileLayout& layout, const Workers& wor
       workers.count() == 1 || slices * blocks >= 8 * workers.count()
           ? 1
           : count_parts(ceil_div(loop.rows, layout.rows), 64, slices * blocks, workers.count());
-  // A sum has a copy for each item along the axes that it runs over.
+  // A reduced result has a partial sum for each item along the axes that it reduces.
   std::deque<PartialSums<float>> copies;
   for (const auto& result : loop.results) {
     copies.emplace_back(result.tensor->as<float>(), result.tensor->shape.elements(),

@@ -1,3 +1,4 @@
+// The vectorised loop of each elementwise operation that a fused loop's program can hold.
 #include "ffi/cpu/ops/fused_loop/steps.h"
 
 #include "ffi/cpu/vector/exact.h"
@@ -10,7 +11,7 @@ using Loop = FusedLoopCall;
 
 JAXOPS_INLINE Floats to_float(Mask<Floats> holds) { return holds ? splat(1.0f) : Floats{}; }
 
-// Unused inputs are loaded only in name: the compiler drops them.
+// The compiler drops the loads of inputs that an operation does not use.
 template <Loop::Operation kOperation>
 JAXOPS_INLINE Floats compute(Floats a, Floats b, Floats c, Floats d) {
   switch (kOperation) {

@@ -1,4 +1,4 @@
-// A fused loop's steps, each on a tile of values that is in the first-level cache.
+// The elementwise operations of a fused loop, each run on a tile of values that is in L1.
 #pragma once
 
 #include "ffi/common/calls/fused_loop.h"

@@ -1,3 +1,5 @@
+// The fused loop's interpreter: assigns scratch to values, then loads, computes and stores each
+// tile.
 #include "ffi/cpu/ops/fused_loop/tiles.h"
 
 #include <numeric>
@@ -42,7 +44,7 @@ TileLayout::TileLayout(const FusedLoopCall& loop, int64_t l1_bytes)
   for (const Array& result : loop.results) last_use[result.value] = loop.values();
   for (size_t i = 0; i < loop.results.size(); ++i) {
     const Array& result = loop.results[i];
-    // A result that takes an operand's place must wait until nothing more reads that.
+    // A result that aliases an operand cannot be written until nothing more reads that operand.
     const bool waits = std::any_of(loop.operands.begin(), loop.operands.end(), [&](const Array& a) {
       return a.tensor->data == result.tensor->data && last_use[a.value] > result.value;
     });
@@ -151,7 +153,7 @@ void TileRunner::compute(const LoopTile& tile, float* const* targets) {
   for (size_t i = 0; i < loop_.results.size(); ++i) {
     if (loop_.results[i].is_full()) next_tiles_.push_back(targets[i] + tile.offset + tile.size());
   }
-  // Most steps touch no new memory, so each fetches its share of the next tile meanwhile.
+  // Most steps touch no new memory, so each prefetches its share of the next tile.
   const int64_t share = round_up(ceil_div(size, steps), kLineValues);
   int value = loop_.values() - int(steps);
   for (int64_t i = 0; i < steps; ++i, ++value) {

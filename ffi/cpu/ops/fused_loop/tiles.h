@@ -1,6 +1,6 @@
-// Runs a fused loop's program on one tile after another. A tile is a stretch of memory: a few
-// whole rows, or a part of a long one. Broadcast operands are spread out to match it, so that every
-// step is a plain pass over equal arrays.
+// Interprets a fused loop's program on one tile after another. A tile is contiguous: a few whole
+// rows, or a part of a long one. Broadcast operands are expanded to match it, so that every step is
+// a plain loop over arrays of one size.
 #pragma once
 
 #include <vector>
@@ -28,7 +28,7 @@ struct TileLayout {
   int64_t scratch_size(const FusedLoopCall& loop) const;
 };
 
-// One worker's scratch.
+// Runs the program for one worker, and owns that worker's scratch.
 class TileRunner {
  public:
   TileRunner(const FusedLoopCall& loop, const TileLayout& layout);

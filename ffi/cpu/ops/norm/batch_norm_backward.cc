@@ -1,5 +1,5 @@
-// Batch and group norm's backward passes: one for the sums and one for dx. Each applies the
-// activation's slope on the way, and its result may overwrite dy.
+// The backward passes of batch and group norm: one for the sums and one for dx. Each applies the
+// activation's derivative as it goes, and its result may overwrite dy.
 #include "ffi/cpu/ops/norm/rows.h"
 #include "ffi/cpu/runtime/op.h"
 

@@ -1,11 +1,11 @@
-// Batch and group norm's forward passes: one read for the moments, one read and write to apply.
+// The forward passes of batch and group norm: one to find the mean and variance, one to normalise.
 #include "ffi/cpu/ops/norm/rows.h"
 #include "ffi/cpu/runtime/op.h"
 
 namespace jaxops::cpu::norm {
 namespace {
 
-// A typical value of a chunk, its mean less that value, and its sum of squared deviations.
+// A chunk's pivot (a typical value), its mean less the pivot, and its sum of squared deviations.
 template <typename T>
 struct ChunkMoments {
   T *pivot, *mean, *squares;

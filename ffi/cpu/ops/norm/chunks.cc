@@ -1,3 +1,4 @@
+// Splits a norm's rows into chunks, checking a ragged batch's sizes, and runs them on the workers.
 #include "ffi/cpu/ops/norm/chunks.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// How normalisation cuts its rows into work items.
+// Work division for the norms: chunks of rows that share their statistics or parameters.
 #pragma once
 
 #include <functional>
@@ -19,7 +19,7 @@ struct RowChunk {
 // The results that have x's shape. Some may be null.
 using Written = std::initializer_list<const Tensor*>;
 
-// The cuts depend on the sizes alone, so sums are the same on any number of workers.
+// The split depends on the sizes alone, so sums are the same on any number of workers.
 class RowChunks {
  public:
   explicit RowChunks(const NormCall& call);

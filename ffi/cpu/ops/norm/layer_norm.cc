@@ -1,5 +1,6 @@
-// Layer normalisation. A few rows at a time are normalised into scratch and finished from there, so
-// each direction is one pass over memory, and the gradient needs no saved statistics.
+// Layer normalisation and its gradient. A few rows at a time are normalised into scratch and
+// finished from there, so each direction is one pass over memory, and the gradient needs no saved
+// statistics.
 #include "ffi/cpu/ops/norm/rows.h"
 #include "ffi/cpu/runtime/op.h"
 
@@ -19,8 +20,8 @@ struct SumPair {
   }
 };
 
-// The mean over each row of `term(row, channel, lanes)`, in every lane. It is summed in runs, so
-// that a long row keeps its digits.
+// The mean over each row of `term(row, channel, lanes)`, in every lane. It is summed in blocks, so
+// that a long row stays accurate.
 template <int Count, typename T, typename Term>
 JAXOPS_INLINE void row_means(int64_t channels, SumPair<T> (&means)[Count], Term&& term) {
   constexpr int64_t kTermsPerSum = 128 * kLanes<T>;
@@ -64,7 +65,7 @@ class RowGroup {
       if (i == 0) prefetch_group<Count>(x, width, c);
       return SumPair<T>{read(x + i * width + c, lanes), {}};
     });
-    // The deviations' own mean is what rounding took from the first one.
+    // The mean of the deviations corrects the rounding error of the first mean.
     row_means(width, rest, [&](auto i, int64_t c, auto lanes) JAXOPS_LAMBDA {
       const Vec<T> deviation = read(x + i * width + c, lanes) - rough[i].first;
       store(values + i * step + c, deviation);
@@ -103,7 +104,7 @@ class RowGroup {
 
   const int64_t channels, pitch;
   const T* const scale;
-  T inverse_std[kGroup];  // of each row's standard deviation
+  T inverse_std[kGroup];  // by row
 
  private:
   const LayerNormOperands& call_;

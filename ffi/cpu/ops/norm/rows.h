@@ -1,4 +1,4 @@
-// How normalisation walks a chunk's rows, and the arithmetic that its passes share.
+// Loops over a chunk's rows, and the arithmetic that the norms' passes share.
 #pragma once
 
 #include <algorithm>
@@ -30,7 +30,7 @@ JAXOPS_INLINE void prefetch_group(const S* group, int64_t channels, int64_t chan
       [&](auto i) JAXOPS_LAMBDA { prefetch(group, later + i * kLine); });
 }
 
-// The sum of `term(i)`, in runs so that the rounding error stays small.
+// The sum of `term(i)`, in blocks so that the rounding error stays small.
 template <typename Term>
 JAXOPS_INLINE auto blocked_sum(Range range, Term&& term) {
   constexpr int64_t kTermsPerSum = 64;

@@ -36,8 +36,8 @@ auto windows_over(const PoolCall& pool, const ImageSlice& slice, const Spatial& 
   };
 }
 
-// Gives `store(channel, chosen, lanes)` what `payload(tap, channel, lanes)` is at the box's first
-// maximum. The comparison is that of XLA's select-and-scatter, on NaN too.
+// Calls `store(channel, chosen, lanes)` with the value of `payload(tap, channel, lanes)` at the
+// box's first maximum. The comparison is that of XLA's select-and-scatter, on NaN too.
 template <typename S, typename Chosen, typename Payload, typename Store>
 JAXOPS_INLINE void select_at_argmax(const S* x, int64_t pitch, const Spatial& size, const Box& box,
                                     Range channels, Payload payload, Store store) {
@@ -74,8 +74,8 @@ void max_tangent(const PoolCall& pool, const ImageSlice slice) {
   });
 }
 
-// Finds each window's winning pixel just before the input rows under it need that, and keeps the
-// last few rows of winners in a ring. Each input pixel then sums the windows that it won.
+// Finds each window's argmax just before the input rows under it need that, and keeps the last few
+// rows of them in a ring buffer. Each input pixel then sums dy over the windows whose argmax it is.
 template <typename S>
 void max_gradient(const PoolCall& pool, const ImageSlice slice) {
   using T = Wide<S>;

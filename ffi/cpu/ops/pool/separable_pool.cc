@@ -1,3 +1,4 @@
+// Separable max and average pooling and their gradients, a cache-sized tile of rows at a time.
 #include "ffi/cpu/ops/pool/separable_pool.h"
 
 #include <cmath>
@@ -42,7 +43,7 @@ struct PoolTile {
   int64_t result_row() const { return row_size(&SlidingAxis::outputs); }
   int64_t source_size() const { return source_rows.size() * source_row(); }
   int64_t result_size() const { return rows.size() * result_row(); }
-  // For any of its arrays, with a vector to spare.
+  // The size of a buffer that holds any of its intermediate arrays, with a vector to spare.
   int64_t capacity() const {
     const auto most = [&](int i) { return std::max(axes[i].inputs, axes[i].outputs); };
     return checked_product(most(0), most(1), most(2), channels) + 16;
@@ -144,8 +145,8 @@ void average(const PoolCall& pool, const ImageSlice& slice, const PoolTile& tile
                T(counts ? 1 : 1 / pool.divisor()), T(0));
 }
 
-// Finds the winners of all windows over these rows of x, and adds dy to those that lie in them.
-// False, with nothing written, if there is a NaN or there are too many values to number.
+// Finds the argmax of every window over these rows of x, and adds dy to those that lie in them.
+// Returns false, with nothing written, if there is a NaN or an index would overflow.
 template <typename S>
 bool max_gradient(const PoolCall& pool, const ImageSlice& slice, Range rows) {
   using T = Wide<S>;

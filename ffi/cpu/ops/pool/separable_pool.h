@@ -1,4 +1,4 @@
-// Pooling one axis at a time, for few channels or long windows. See sliding.h.
+// Separable pooling: one axis at a time, for few channels or long windows. See sliding.h.
 #pragma once
 
 #include "ffi/common/calls/pool.h"
@@ -6,10 +6,11 @@
 
 namespace jaxops::cpu {
 
-// About how long it takes on so many pixels, or infinity if it cannot serve the call.
+// The estimated cycles for so many pixels, or infinity if it does not support the call.
 double separable_cycles(const PoolCall& pool, double inputs, double outputs);
 
-// For a slab with all the channels. `fallback` is given the rows whose maxima NaN leaves in doubt.
+// The slice must have all the channels. `fallback` runs on the rows of a max gradient that hold
+// NaN.
 void pool_separably(const PoolCall& pool, const ImageSlice& slice,
                     const std::function<void(const ImageSlice&)>& fallback);
 

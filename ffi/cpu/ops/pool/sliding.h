@@ -1,4 +1,4 @@
-// Reduces a sliding window one axis at a time. Vectors run along the memory, so they are full
+// Sliding-window sum, max and argmax along one axis. Vectors run along the memory, so they are full
 // however few the channels, and a window of k pixels takes about log k steps.
 #pragma once
 
@@ -115,7 +115,7 @@ class AxisReducer {
     unroll<kArrays>([&](auto a) JAXOPS_LAMBDA { store(arrays[a] + at, item[a], lanes); });
   }
 
-  // Reduces `get(k)` for k below `count`. Runs keep the rounding error of a long sum small.
+  // Reduces `get(k)` for k below `count`, in blocks to keep the rounding error of a long sum small.
   template <typename Get>
   JAXOPS_INLINE static Item reduce(int64_t count, Get&& get) {
     constexpr int64_t kTermsPerSum = 256;
@@ -231,7 +231,7 @@ class AxisReducer {
         combine_into(spans, axis.line() - span - more + 1, more);
       }
     } else {
-      // A sum is put together from the spans that the binary digits of its length name.
+      // A sum is assembled from the power-of-two spans in the binary expansion of its length.
       result = {lines + capacity};
       for (int64_t span = 1, done = 0;; span *= 2) {
         if (span == axis.taps) {

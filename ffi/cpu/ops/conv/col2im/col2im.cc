@@ -1,5 +1,6 @@
-// The input gradient for few input channels, which would fill only part of a vector. Each pixel
-// of dy is multiplied out to its whole window, taps and channels side by side, and added to dx.
+// The input gradient as a GEMM followed by col2im, for input channels too few to fill a vector.
+// Each pixel of dy is multiplied out to its whole window, taps and channels side by side, and added
+// to dx.
 //
 // An item owns some lines of dx along the first spatial axis, and computes every window that
 // reaches them, so no two items write the same memory.
@@ -16,7 +17,7 @@ constexpr int64_t kRows = 8 * kTileRows, kMaxColumns = 4096;
 
 int64_t count_columns(const Layer& layer) { return layer.taps() * layer.input_channels; }
 
-// The windows of `length` outputs along one line, starting at `at`, added to the owned box.
+// Adds the windows of `length` outputs along one line, starting at `at`, to the `box` of dx.
 template <typename T>
 void scatter(const Layer& layer, const Image& image, const std::array<Range, 3>& box,
              const Spatial& at, int64_t length, const T* windows, int64_t pitch, T* dx,

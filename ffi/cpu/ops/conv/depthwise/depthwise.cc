@@ -1,7 +1,8 @@
-// Depthwise convolution: vectors of channels, and a few pixels of a line at a time in registers.
+// Depthwise convolution, vectorised over channels, with a tile of a few neighbouring pixels in
+// registers.
 //
-// A table of pointers stands in for the source, with a pixel of zeros for the padding. It is
-// built once for those pixels and serves all their channels, so memory is read in order.
+// The source is read through an indirection buffer, which points at a pixel of zeros for the
+// padding. It is built once for a tile and serves all its channels, so memory is read in order.
 #include "ffi/cpu/ops/conv/depthwise/unrolled.h"
 #include "ffi/cpu/ops/conv/subconv.h"
 #include "ffi/cpu/runtime/partial_sums.h"
@@ -12,8 +13,9 @@ namespace {
 
 constexpr int kPixels = 8;
 
-// With kStep 1 or 2, pixel p's tap t is entry p * kStep + t of a line, and neighbouring pixels
-// share their loads. With kStep 0, for other strides and dilations, it is entry t * kPixels + p.
+// The indirection buffer of one tile. With kStep 1 or 2, pixel p's tap t is entry p * kStep + t of
+// a line, and neighbouring pixels share their loads. With kStep 0, for other strides and dilations,
+// it is entry t * kPixels + p.
 template <typename T, int kStep>
 class DepthwiseWindow {
  public:
@@ -116,15 +118,15 @@ class DepthwiseWindow {
   std::vector<Line> lines_;
 };
 
-// Calls `body(window, pixel, count, prefetcher)` for each stretch of up to kPixels target pixels.
-// `prefetcher` holds the memory of the lines that follow.
+// Calls `body(window, pixel, count, prefetcher)` for each tile of up to kPixels target pixels.
+// `prefetcher` holds the memory of the tiles that follow.
 template <typename T, typename Body>
 void for_tiles(const ConvProblem<T>& problem, const Subconv& subconv, const PositionGrid& positions,
                Range range, Body&& body) {
   const Range channels{0, problem.layer.input_channels};
   const auto sweep = [&](auto window) {
     constexpr int64_t kBatch = 4096;
-    // Narrow pixels are looked ahead for several stretches at once, which costs less.
+    // With few channels, it is cheaper to queue the prefetches of several tiles at once.
     const int64_t span = kPixels * ceil_div(256, channels.size());
     std::vector<PixelRun> runs;
     Prefetcher prefetcher;
@@ -181,8 +183,9 @@ template <typename T, typename AnyWindow>
   });
 }
 
-// `count` is a constant for whole stretches. Pixels past it are skipped, not weighted by zero,
-// which would turn an infinity beside them into NaN.
+// One tile's share of the kernel gradient. `count` is a compile-time constant for full tiles.
+// Pixels past it are skipped, not weighted by zero, which would turn an infinity beside them into
+// NaN.
 template <typename T, typename AnyWindow, typename Count>
 [[gnu::noinline]] void correlate(const AnyWindow& window, const T* dy, T* dw, int64_t channels,
                                  Count count, Prefetcher& prefetcher) {

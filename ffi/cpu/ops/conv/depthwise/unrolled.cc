@@ -1,3 +1,4 @@
+// Fully unrolled microkernels for 3x3 and 5x5 depthwise convolution.
 #include "ffi/cpu/ops/conv/depthwise/unrolled.h"
 
 #include "ffi/cpu/batch/grid.h"
@@ -32,7 +33,7 @@ struct DepthwiseTile {
       uint32_t valid = columns;
       unroll<(kUsed - 1) * kStride + kTaps>([&](auto i) JAXOPS_LAMBDA {
         row += line;
-        asm("" : "+r"(row), "+r"(valid));  // or every address and test is made early, and spills
+        asm("" : "+r"(row), "+r"(valid));  // stops hoisting of addresses, which would spill
         if (!(rows >> i & 1)) return;
         // Calls `use(line, tap)` for each line of outputs whose window holds this row.
         const auto for_lines = [&](auto use) JAXOPS_LAMBDA {
@@ -134,7 +135,7 @@ bool has_unrolled_kernel(const Layer& layer) {
 
 void run_unrolled_kernel(const ConvProblem<float>& problem, const Epilogue<float>& fused,
                          const Epilogue<float>& remaining, const Workers& workers) {
-  if (kRegisters == 32) {  // or they are never called, and need no code
+  if (kRegisters == 32) {  // otherwise they are never called, so emit no code
     constexpr decltype(&run<3, 1>) kByShape[2][2] = {{run<3, 1>, run<3, 2>},
                                                      {run<5, 1>, run<5, 2>}};
     kByShape[problem.layer.window[2] == 5][problem.layer.strides[2] == 2](problem, fused, remaining,

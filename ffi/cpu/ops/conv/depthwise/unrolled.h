@@ -1,14 +1,14 @@
-// The forward pass of the commonest depthwise windows, with all of a tile's steps unrolled.
+// Unrolled forward kernels for the commonest depthwise windows.
 #pragma once
 
 #include "ffi/cpu/ops/conv/algorithm.h"
 
 namespace jaxops::cpu {
 
-// 3x3 and 5x5 at stride 1 or 2, where there are registers for two lines of sums.
+// True for 3x3 and 5x5 at stride 1 or 2, on CPUs with enough registers for two lines of sums.
 bool has_unrolled_kernel(const Layer& layer);
 
-// `fused` is a bias and a clamp, and `remaining` follows it.
+// `fused` is a bias and a clamp, applied in registers. `remaining` is applied after the store.
 void run_unrolled_kernel(const ConvProblem<float>& problem, const Epilogue<float>& fused,
                          const Epilogue<float>& remaining, const Workers& workers);
 

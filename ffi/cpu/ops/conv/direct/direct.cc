@@ -1,4 +1,5 @@
-// Any convolution as a product of its patches and the packed kernel, a block at a time.
+// Direct convolution as an indirect GEMM: the patches, read in place, times the packed kernel, a
+// block at a time. It supports every channels-last layer.
 #include "ffi/cpu/ops/conv/direct/direct.h"
 
 #include "ffi/cpu/ops/conv/direct/indirection.h"
@@ -8,8 +9,8 @@
 namespace jaxops::cpu {
 namespace {
 
-// The depth of one product. A tile's step takes long enough for the second-level cache to feed it,
-// so a panel need only fit well within that. The limit keeps rounding errors small.
+// The K block size of the GEMM. A microkernel's step is long enough for L2 to feed it, so a panel
+// need only fit well within L2. The upper limit keeps rounding errors small.
 template <typename T>
 int64_t panel_depth(const Layer& layer) {
   return std::clamp<int64_t>(layer.machine.caches.l2 / 8 / (kPanel<T> * sizeof(T)), 16, 512);
@@ -18,7 +19,7 @@ int64_t panel_depth(const Layer& layer) {
 // Narrow groups are taken together, so that whole cache lines are used.
 int64_t groups_at_once(const Layer& layer) { return ceil_div(64, layer.group_targets()); }
 
-// For the forward pass and the input gradient.
+// Block sizes for the forward pass and the input gradient.
 template <typename T>
 struct DirectTiling {
   PatchChunks chunks;
@@ -38,11 +39,12 @@ struct DirectTiling {
     // Enough rows to repay fetching a panel, and more where a row is little work.
     const int64_t row_work = depth * ceil_div(layer.target_channels(), kLanes<T>);
     const int64_t block_rows = (row_work < 128 ? 32 : 16) * kTileRows;
-    // A block of sums takes an eighth of the near memory, and rows are few while 128 columns fit.
+    // A block of sums takes an eighth of the cache budget. All rows make one block as long as that
+    // leaves room for 128 columns.
     const int64_t sums = layer.machine.cache_budget_bytes() / 8 / sizeof(T);
     const int64_t few_rows = std::max(sums / 128, block_rows);
     int64_t targets = sums / (rows <= few_rows ? few_rows : block_rows);
-    // One block of a far kernel is fetched while another is in use.
+    // A kernel that exceeds L2 needs room there for two blocks: one in use, one being prefetched.
     if (layer.packed && exceeds_l2(layer, double(layer.kernel_size()) / kLanes<T>)) {
       targets = std::min<int64_t>(targets, layer.machine.caches.l2 / 4 / sizeof(T) / depth);
     }
@@ -83,7 +85,7 @@ void pack(const ConvProblem<T>& problem, T* to) {
   }
 }
 
-// With `whole`, the selection is all of the pass's positions, in order.
+// If `whole`, `positions` is all of the sub-convolution's positions, in order.
 template <typename T>
 void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
                  const PositionSubset& positions, bool whole, const Workers& workers) {
@@ -104,7 +106,7 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
                               blocking.targets[target_part]);
     }
   };
-  // Whether each item reads its part of the kernel from memory. A band's kernel is near too.
+  // Whether each item reads its part of the kernel from memory. In a fused chain it is in cache.
   const bool in_band = problem.cached.source || problem.cached.target;
   const bool streams_kernel =
       packed.data && !in_band &&
@@ -132,7 +134,7 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
   const bool fuses_post_ops =
       whole && subconv.has_contiguous_target() && !(in_place && epilogue.empty());
 
-  // A piece's first block is one that nobody has fetched, so a packed kernel gets few pieces.
+  // A piece's first block is not prefetched, so a prepacked kernel is split into few pieces.
   const int64_t all = blocking.items(), few = std::min(all, std::max(2 * workers.count(), all / 8));
   const int64_t pieces = workers.pieces(packed.data ? few : all);
   workers.for_each(pieces, [&](int64_t piece) {
@@ -225,25 +227,26 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
   });
 }
 
-// An item sums one block of the kernel over one part of the pixels.
+// Block sizes for the kernel gradient. An item sums one block of the kernel over part of the
+// pixels.
 template <typename T>
 struct DirectKernelGradTiling {
   Split groups, targets;
   int64_t block_rows;
   PatchChunks chunks;
   int64_t parts, sum_pitch;
-  bool copies_x;  // x, whose pixels are too far apart to stay in the first-level cache
-  bool packs_dy;  // dy, if its rows end inside a vector or would crowd into a few cache sets
+  bool copies_x;  // if its pixels are too far apart to stay in L1
+  bool packs_dy;  // if its rows end inside a vector or would crowd into a few cache sets
 
   DirectKernelGradTiling(const Layer& layer, const Subconv& subconv, int64_t rows, int64_t workers)
       : groups(Split::at_most(layer.groups, groups_at_once(layer))),
         targets(Split::at_most(layer.group_targets(), 256, kPanel<T>)),
         block_rows(std::max<int64_t>(panel_depth<T>(layer) / 4, 8)),
-        // The sums take up to a quarter of the second-level cache.
+        // The sums take up to a quarter of L2.
         chunks(layer, subconv,
                layer.machine.caches.l2 / 4 / sizeof(T) /
                    (groups.largest() * round_up(targets.largest(), kLanes<T>))) {
-    // Copies of the kernel cost more than reading few pixels twice.
+    // With few pixels, reading them twice costs less than partial sums of the whole kernel.
     if (rows < 4 * block_rows) targets.balance(chunks.size() * groups.parts, workers);
     parts = count_parts(rows, 16 * block_rows, blocks(), workers);
     sum_pitch = padded_pitch<T>(targets.largest());
@@ -363,7 +366,7 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
       const double length = double(chunk.segment_length());
       work = product_work<T>(groups * blocks * depth / length, length, layer.group_targets(),
                              double(rows) / blocks);
-      // A tile of few rows waits on its multiply-adds as a thin one does.
+      // A tile of few rows is bound by multiply-add latency, as one that is one vector wide is.
       work.add(Cost::kThinStep, not_negative(kTileRows - chunk.segment_length()) * double(rows) *
                                     groups * depth / length);
       work.add(tiling.chunks.locate_work(double(rows), runs + blocks),

@@ -1,4 +1,5 @@
-// The direct algorithm on chosen positions of a pass, for another that cannot vouch for them.
+// Direct convolution of a subset of the output, for the tiles that Winograd cannot compute
+// accurately.
 #pragma once
 
 #include "ffi/cpu/ops/conv/subconv.h"
@@ -7,7 +8,7 @@ namespace jaxops::cpu {
 
 struct PositionSubset {
   int64_t size;
-  // Replaces `runs` with a range's positions. Some numbers may stand for none.
+  // Replaces `runs` with the positions numbered by a range. Some numbers may have no position.
   std::function<void(Range, std::vector<PixelRun>& runs)> find_runs;
 };
 

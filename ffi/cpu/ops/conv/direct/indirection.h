@@ -1,5 +1,5 @@
-// A patch is the source under one window. The products read patches where they lie, through a
-// table of pointers, so the column matrix is never built.
+// The indirection buffer, as in XNNPACK: a table of pointers through which the GEMM reads each
+// patch (the source under one window) in place, so that no im2col matrix is built.
 #pragma once
 
 #include "ffi/cpu/ops/conv/blocking.h"
@@ -8,10 +8,10 @@
 
 namespace jaxops::cpu {
 
-// Part of every patch: some lines of taps, some taps of one line, or some channels of one tap.
+// One K block of the GEMM: some lines of taps, some taps of one line, or some channels of one tap.
 struct PatchChunk {
   Range taps, channels;
-  int64_t span;  // the taps in a segment, which is what one pointer leads to
+  int64_t span;  // the taps in a segment: the contiguous values behind one pointer
 
   int64_t depth() const { return taps.size() * channels.size(); }
   int64_t segments() const { return taps.size() / span; }
@@ -70,7 +70,7 @@ class IndirectionBuffer {
     zero(zeros_.data(), largest.span * width_);
   }
 
-  // Finds the chunk's taps in the runs' patches. That serves any of their channels.
+  // Fills in the pointers to the chunk's taps in the runs' patches. They serve all channels.
   void locate(const std::vector<PixelRun>& runs, const PatchChunk& chunk) {
     const int64_t span = chunk.span, step = subconv_.source_step[2], width = width_;
     const T* const zeros = zeros_.data();

@@ -1,5 +1,5 @@
-// A filter on single planes at stride 1: one-channel images, or depthwise ones that are channels
-// first. There is too little arithmetic to repay any copy, so it reads and writes them in place.
+// FIR filtering of single planes at stride 1: one-channel images, or channels-first depthwise
+// convolution. There is too little arithmetic to repay a copy, so it reads and writes in place.
 #include "ffi/cpu/ops/conv/subconv.h"
 #include "ffi/cpu/vector/strided.h"
 
@@ -120,7 +120,7 @@ void run(const ConvProblem<T>& problem, const Workers& workers) {
             std::min(kStripColumns, view.count[2] - at[2])};
         strip.lines > 1 ? filter_strip<kLines, kVectors>(strip)
                         : filter_strip<1, kSingleLineVectors>(strip);
-        // With one channel and no bias, a line is as good as one wide pixel.
+        // With one channel and no bias, the epilogue can treat a line as one pixel's channels.
         remaining.apply_in_place(
             {problem.target(), 1, first, strip.lines, strip.pitch, {0, strip.columns}});
       }

@@ -1,5 +1,5 @@
-// Any convolution with vectors along the pixels, for channels that would not fill a vector or that
-// come first in memory. See sheets.h for how a block of the image is laid out.
+// Convolution vectorised over pixels, for channels-first data or channels too few to fill a vector.
+// It supports every layer. planes.h describes how a block of the image is laid out.
 #include <cmath>
 
 #include "ffi/cpu/ops/conv/planar/planes.h"
@@ -13,7 +13,7 @@ constexpr int kSums = kTileRows * kTileVectors;  // vectors in registers
 // The most vectors of positions in a tile of this many target channels: a power of two.
 constexpr int widest_tile(int rows) { return kSums / rows >= 8 ? 8 : kSums / rows >= 4 ? 4 : 2; }
 
-// The channels that are copied together, and the blocks of pixels that they leave room for.
+// Block sizes: how many channels are copied together, and how many pixels then fit in cache.
 template <typename T>
 struct PlanarTiling {
   Split groups, sources, targets;
@@ -24,8 +24,8 @@ struct PlanarTiling {
     const int64_t cache = layer.machine.caches.l2 / sizeof(T), taps = volume(subconv.taps);
     const int64_t inputs = layer.group_sources(), outputs = layer.group_targets();
     const int64_t longest = layer.machine.caches.l1 / 2 / sizeof(T);
-    // Channels last, narrow groups go together to use whole vectors. Channels first, small images
-    // do.
+    // Several groups are taken together: channels last, to fill whole vectors, and channels first,
+    // if the images are small.
     int64_t together =
         layer.channels_first ? longest / volume(count) : 32 / std::max(inputs, outputs);
     int64_t most_sources = inputs, most_targets = 16 * kTileRows;
@@ -59,14 +59,14 @@ struct PlanarTiling {
   }
 };
 
-// An image like the batch's, for which the blocks are shaped.
+// The positions of a typical image of the batch, from which the block sizes are chosen.
 Spatial typical_count(const Layer& layer, const Subconv& subconv) {
   Spatial count = subconv.view(layer.typical_images()[0]).count;
   for (int64_t& size : count) size = std::max<int64_t>(size, 1);
   return count;
 }
 
-// Calls `body(first, vectors)` for the stretches of a sheet that cover the block.
+// Calls `body(first, vectors)` for the contiguous spans of a plane that cover the block.
 template <typename T, typename Body>
 JAXOPS_INLINE void for_spans(const PlanarBlock& block, Body&& body) {
   const bool by_lines = PlaneLayout::by_lines(block, kLanes<T>);
@@ -136,8 +136,7 @@ template <int kRows, typename T>
   });
 }
 
-// Cuts a group's target channels into tiles, and its sums into parts that the first-level cache
-// can feed.
+// Splits a group's target channels into tiles, and its sums into parts that fit in L1.
 struct FilterBlocking {
   Split targets, depths;
 
@@ -251,8 +250,7 @@ struct KernelGradBlock {
   const int64_t* offsets;
   const T* dy;
   int64_t plane_size;
-  const T*
-      valid;  // bits set at real positions only: at junk ones an infinity in x must not meet dy's 0
+  const T* valid;  // masks the gaps between lines, where inf in x times dy's 0 would give NaN
   int64_t length;
   Vec<T>* sums;
   int64_t pitch;
@@ -367,7 +365,7 @@ void run_kernel_gradient(const ConvProblem<T>& problem, const Workers& workers) 
         }
         prefetcher.pace(block.length() * groups.size() * group_sums);
         const int64_t* offsets = planes.offsets(block, sources.size());
-        // A piece of the sheets stays in the first-level cache while all its weights are summed.
+        // A piece of the planes stays in L1 while all its weights are summed.
         const Split pieces =
             Split::at_most(block.length(), layer.machine.caches.l1 / sizeof(T) / 16, kLanes<T>);
         for (int64_t g = 0; g < groups.size(); ++g) {

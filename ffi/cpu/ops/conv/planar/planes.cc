@@ -1,3 +1,4 @@
+// Copies and transposes blocks of an image to and from the planar algorithm's per-channel planes.
 #include "ffi/cpu/ops/conv/planar/planes.h"
 
 #include <cmath>
@@ -157,7 +158,7 @@ void PlaneBuffers<T>::prefetch_target(Prefetcher& prefetcher, const PlanarBlock&
   enqueue_prefetch(prefetcher, target_area(block), channels);
 }
 
-// Lists the area's pixels in a sheet's order, up to a whole vector.
+// Lists pointers to the area's pixels in a plane's order, padded to a whole vector.
 template <typename T>
 void PlaneBuffers<T>::list_pixels(const Area& area, T* outside) {
   T** const pixels = pixels_.data();
@@ -232,7 +233,7 @@ void PlaneBuffers<T>::write_target(const PlanarBlock& block, Range channels) {
   for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
     const int64_t first = (area.image - target) + channel * area.pixels + area.first;
     const T* from = this->target(channel - channels.begin);
-    if (area.step == 1) {  // a line is then as good as one wide pixel
+    if (area.step == 1) {  // the epilogue then treats a line as one pixel's channels
       remaining.apply({target, 1, first, block.rows, area.line_step, {0, block.columns}}, from,
                       block.pitch);
       continue;

@@ -1,6 +1,6 @@
-// The planar algorithm's view of memory. It works on one block of an image at a time, copied into
-// "sheets": a flat array for each channel, holding the block's lines one after another with the
-// margin that the window reaches. A tap is then a fixed offset, and no loop has edges to mind.
+// The planar algorithm's scratch layout. A block of an image is copied into planes: a flat array
+// for each channel, holding the block's lines and the halo that the window reaches. A tap is then a
+// fixed offset, and no loop needs a bounds check.
 #pragma once
 
 #include <numeric>
@@ -11,8 +11,8 @@
 
 namespace jaxops::cpu {
 
-// Along one axis, tap t reads sheet `t % planes`, at `t / planes * shift` past the position. So a
-// stride has a sheet for each of its phases, and taps too far apart to overlap have one each.
+// Along one axis, tap t reads plane `t % planes`, at `t / planes * shift` past the position. So a
+// stride has a plane for each of its phases, and taps too far apart to overlap have one each.
 struct PlaneAxis {
   int64_t planes, shift, halo;
 
@@ -25,8 +25,8 @@ struct PlaneAxis {
   }
 };
 
-// Some lines of positions at one depth. Position (r, c) is at r * pitch + c in a sheet, so the
-// margin leaves junk positions between the lines.
+// Some lines of positions at one depth. Position (r, c) is at r * pitch + c in a plane, so the halo
+// leaves a gap between lines, whose results are computed and discarded.
 struct PlanarBlock {
   SubconvView view;
   Spatial at;  // its first position
@@ -49,11 +49,11 @@ class PlaneLayout {
                {subconv, 2, std::min(typical_count[2], widest_)}}} {}
 
   const PlaneAxis& operator[](int axis) const { return axes_[axis]; }
-  // The sheets that one source channel takes, and the room that any sheet needs.
+  // The planes that one source channel takes, and the size of one plane.
   int64_t phases() const { return axes_[0].planes * axes_[1].planes * axes_[2].planes; }
   int64_t plane_size(int64_t halo_rows) const {
     const int64_t pitch = widest_ + axes_[2].halo;
-    // An odd number of cache lines spreads the sheets over the cache's sets.
+    // An odd number of cache lines spreads the planes over the cache's sets.
     return round_up(std::max(positions_, pitch) + checked_product(halo_rows, pitch) + 48, 32) + 16;
   }
 
@@ -89,7 +89,7 @@ class PlaneLayout {
     return found;
   }
 
-  // Whether a sweep over each line takes fewer vectors than one over the junk too.
+  // Whether looping over each line takes fewer vectors than one loop that includes the gaps.
   static bool by_lines(const PlanarBlock& block, int64_t lanes) {
     return block.columns >= 8 * lanes &&
            block.rows * ceil_div(block.columns, lanes) < ceil_div(block.length(), lanes);
@@ -101,19 +101,19 @@ class PlaneLayout {
   std::array<PlaneAxis, 3> axes_;
 };
 
-// Room for the sheets of some source and target channels, and the copies to and from it.
+// The planes of some source and target channels, and the copies to and from them.
 template <typename T>
 class PlaneBuffers {
  public:
   PlaneBuffers(const ConvProblem<T>& problem, const Subconv& subconv, const PlaneLayout& layout,
                int64_t sources, int64_t targets);
 
-  // Notes the pixels that copying these channels of a block will touch.
+  // Queues prefetches of the pixels that copying these channels of a block will touch.
   void prefetch_source(Prefetcher& prefetcher, const PlanarBlock& block, Range channels) const;
   void prefetch_target(Prefetcher& prefetcher, const PlanarBlock& block, Range channels) const;
 
   void read_source(const PlanarBlock& block, Range channels);
-  // For the kernel gradient, with zeros at the junk positions.
+  // For the kernel gradient: copies dy, with zeros in the gaps between lines.
   void read_target(const PlanarBlock& block, Range channels);
   // Applies the epilogue, less its bias.
   void write_target(const PlanarBlock& block, Range channels);
@@ -123,7 +123,8 @@ class PlaneBuffers {
   T* target(int64_t channel) const { return &targets_[channel * target_size_]; }
   int64_t target_size() const { return target_size_; }
 
-  // From a source channel's first sheet, to each tap of that channel and the next `channels - 1`.
+  // The offsets from a source channel's first plane to each tap of that channel and of the next
+  // `channels - 1`.
   const int64_t* offsets(const PlanarBlock& block, int64_t channels);
 
   // The work of copying a block's channels one way: `rows` lines of `columns`, `step` apart.

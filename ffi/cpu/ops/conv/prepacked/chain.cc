@@ -1,5 +1,6 @@
-// Runs several convolutions a band of lines at a time, so that what lies between them never leaves
-// the cache. That pays around a depthwise convolution, whose time is otherwise all memory's.
+// Depth-first fusion of consecutive convolutions: they run on a band of image lines at a time, so
+// that the intermediate tensors stay in cache. That pays around a depthwise convolution, which is
+// otherwise memory-bound.
 #include <cstring>
 #include <memory>
 
@@ -31,7 +32,7 @@ class Stage {
   double cycles() const { return cycles_; }
   int64_t input_line() const { return call_.input[2] * call_.input_channels; }
 
-  // The most lines of input that this many of output read.
+  // The most input lines that this many output lines read.
   int64_t reach(int64_t lines) const { return std::min(span(lines), call_.input[1]); }
 
   Range inputs_of(Range lines) const {
@@ -40,7 +41,8 @@ class Stage {
     return {valid(origin(lines)), valid(origin(lines) + span(lines.size()))};
   }
 
-  // From `source`, which starts at `inputs_of(lines)`. `at` is their offset in the whole output.
+  // Computes the output `lines`. `source` starts at `inputs_of(lines)`, and `at` is the lines'
+  // offset in the whole output.
   void run(Range lines, float* source, float* target, int64_t at, CacheResidency cached) const {
     if (lines.size() == 0) return;
     const Range inputs = inputs_of(lines);
@@ -78,7 +80,7 @@ class Stage {
   double cycles_;
 };
 
-// Some consecutive lines of a stage's input. They move down the image, and keep what overlaps.
+// A sliding buffer of consecutive lines of a stage's input. Moving it down keeps the overlap.
 class Band {
  public:
   Band(int64_t lines, int64_t line) : line_(line), buffer_(lines, line) {}
@@ -86,7 +88,7 @@ class Band {
   float* at(int64_t line) const { return buffer_.data() + (line - held_.begin) * line_; }
   void reset() { held_ = {0, 0}; }
 
-  // Gives the lines that are still to be made.
+  // Returns the lines that are still to be computed.
   Range move_to(Range wanted) {
     const bool overlaps = held_.begin <= wanted.begin && wanted.begin < held_.end;
     const int64_t kept = overlaps ? std::min(held_.end, wanted.end) - wanted.begin : 0;
@@ -120,7 +122,7 @@ class Chain {
 
   void run() const {
     for (const ChainStage& stage : call_.stages) PackedLayout::check_header(stage.packed);
-    // Each piece makes the lines above its first again, so pieces are few.
+    // Each piece recomputes the halo above its first line, so there are few pieces.
     constexpr int64_t kMinLinesPerPiece = 16;
     const int64_t all = images_ * height_, count = workers_.count();
     const int64_t pieces = std::min(
@@ -167,7 +169,7 @@ class Chain {
     }
   }
 
-  // Some lines of a stage's output, after what they need of the stages before.
+  // Computes some lines of a stage's output, after the lines that they need from earlier stages.
   void make(size_t index, int64_t image, Range lines, float* target, int64_t at,
             std::deque<Band>& bands) const {
     const Stage& stage = stages_[index];

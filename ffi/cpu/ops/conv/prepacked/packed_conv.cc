@@ -1,4 +1,5 @@
-// The targets that pack a kernel once, and that convolve with it.
+// Weight prepacking for `freeze`: the FFI targets that pack a kernel once, and that convolve with
+// it.
 #include <memory>
 
 #include "ffi/cpu/ops/conv/conv.h"
@@ -7,7 +8,7 @@
 namespace jaxops::cpu {
 namespace {
 
-// Asked, it gives the size that the result must have as its workspace.
+// When the plan is only described, `workspace_bytes` reports the size that the result must have.
 Plan plan_packing(const Call& call, const Context& context) {
   call.expect_counts(1, 1);
   const PackedKernel described(call.attributes);
@@ -19,7 +20,7 @@ Plan plan_packing(const Call& call, const Context& context) {
           layout.size() * int64_t(sizeof(float))};
 }
 
-// Treats the zeros in a ragged result's spare rows as sums, as elementwise code would.
+// Applies the epilogue to the zeros in a ragged result's spare rows, as unfused code would.
 void finish_spare_rows(const Call& raw, const Workers& workers) {
   const VarConvCall call(raw, Direction::kForward);
   const auto of = [](const Tensor* tensor) { return member_of<float>(tensor, 0, 1); };

@@ -1,5 +1,5 @@
-// A packed kernel is a header, what its algorithm made of the kernel, then the plain kernel if the
-// algorithm reads that.
+// The memory layout of prepacked weights: a header, the kernel as reordered for its algorithm, then
+// the plain kernel if the algorithm also reads that.
 #pragma once
 
 #include "ffi/common/calls/packed_conv.h"

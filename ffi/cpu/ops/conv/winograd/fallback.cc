@@ -1,3 +1,5 @@
+// Checks of a kernel's and its gradient's values that make Winograd fall back to direct
+// convolution.
 #include "ffi/cpu/ops/conv/winograd/fallback.h"
 
 #include <atomic>
@@ -21,11 +23,11 @@ bool is_integer_like(float value, float largest) {
   return steps == std::trunc(steps);
 }
 
-// Judges by values from all over the array. The first that is off the grid settles it.
+// Tests a sample from all over the array, and stops at the first value that fails.
 bool is_integer_like(const float* values, int64_t size) {
   constexpr int64_t kSamples = 1024;
   const int64_t step = size / kSamples | 1;
-  // What is off its own grid is off a coarser one, so most arrays need one look.
+  // A value that fails at its own scale fails at any coarser one, so most arrays stop at once.
   for (int64_t i = 0; i < size; i += step) {
     if (!is_integer_like(values[i], values[i])) return false;
   }
@@ -45,8 +47,8 @@ bool has_integer_like_operands(const ConvProblem<float>& problem) {
          is_integer_like(problem.x, problem.images.input_pixels() * problem.layer.input_channels);
 }
 
-// A sample decides, since reading a large kernel whole would take as long as transforming it. A
-// sparse tap may pass for a zero one, which costs only time.
+// Only a sample is read, since reading all of a large kernel would take as long as transforming it.
+// A sparse tap may be mistaken for a zero one, which costs only time.
 bool kernel_needs_exact_results(const ConvProblem<float>& problem) {
   constexpr int64_t kRows = 8, kColumns = 16;
   constexpr int32_t kLowMantissaBits = (1 << 19) - 1;

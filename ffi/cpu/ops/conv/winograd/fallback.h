@@ -1,6 +1,6 @@
-// Winograd mixes a whole tile, so its rounding error follows the tile's largest values, and a NaN
-// reaches all of it. An output must depend on its own window alone. These checks find where that
-// could fail, and the direct algorithm runs there instead.
+// When Winograd falls back to direct convolution. It mixes a whole tile, so its rounding error
+// follows the tile's largest values, and a NaN reaches all of it. These checks find the outputs
+// that could depend on more than their own window.
 #pragma once
 
 #include <cmath>
@@ -9,16 +9,16 @@
 
 namespace jaxops::cpu {
 
-// The bits of absolute values. They order as integers do, with NaN above infinity.
+// Absolute values as integer bits, which keep their order and put NaN above infinity.
 using Magnitudes = Mask<Vec<float>>;
 
 JAXOPS_INLINE Magnitudes max_magnitude(Magnitudes magnitudes, Vec<float> value) {
   return max(magnitudes, bit_cast<Magnitudes>(value) & 0x7fffffff);
 }
 
-// Whether some real output of a tile is not finite, or is far smaller than the tile's largest.
-// `magnitudes` holds each output's largest channels, and those beyond the image count as
-// neighbours.
+// Whether some output of a tile is not finite, or is far smaller than the tile's largest.
+// `magnitudes` holds each output's maximum over channels. Outputs beyond the image count towards
+// the largest, but are not themselves checked.
 template <int kSide>
 JAXOPS_INLINE bool tile_needs_fallback(const Magnitudes (&magnitudes)[kSide][kSide], int64_t rows,
                                        int64_t columns) {
@@ -36,18 +36,18 @@ JAXOPS_INLINE bool tile_needs_fallback(const Magnitudes (&magnitudes)[kSide][kSi
   return falls_back;
 }
 
-// Whether the kernel has a tap that is all but zero, or holds only such numbers as integers.
-// Whoever made it counts on exact results, which the transform's fractions would spoil.
+// Whether the kernel has a tap that is nearly zero, or holds only integer-like numbers. Such a
+// kernel was written by hand, for exact results that the transforms' fractions would spoil.
 bool kernel_needs_exact_results(const ConvProblem<float>& problem);
 
-// Whether both operands of a kernel gradient hold only such numbers, so that it is a count.
+// Whether x and dy hold only integer-like numbers, so that the kernel gradient should be exact.
 bool has_integer_like_operands(const ConvProblem<float>& problem);
 
 // Whether some tap of a kernel gradient is far smaller than the sums that were mixed into it.
 // `error_scale` is the root of the sum, over tiles, of (largest x * largest dy) squared.
 bool kernel_grad_needs_fallback(const ConvProblem<float>& problem, double error_scale);
 
-// For `backends()`: of `tiles` tiles, the direct algorithm ran on `fallbacks`.
+// Records for `backends()` that `fallbacks` of these `tiles` were computed directly.
 void count_fallback_tiles(int64_t fallbacks, int64_t tiles);
 
 }  // namespace jaxops::cpu

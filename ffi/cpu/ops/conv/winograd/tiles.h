@@ -1,6 +1,6 @@
-// Cuts a pass into Winograd tiles of m x m outputs, and moves tiles to and from the transformed
-// domain. A dilated convolution's tile takes every d-th pixel, so it is an undilated one. A
-// strided convolution is a sum over planes of taps, each of which reads every s-th pixel.
+// Splits a convolution into Winograd tiles of m x m outputs, and transforms them to and from the
+// Winograd domain. A dilated convolution's tile takes every d-th pixel, which makes it an undilated
+// one. A strided convolution is a sum over subkernels, each of which reads every s-th pixel.
 #pragma once
 
 #include <atomic>
@@ -30,7 +30,7 @@ struct TransformedBuffer {
   }
 };
 
-// Walks the points in order. One moving pointer leaves the compiler no 36 addresses to spill.
+// Walks the points in order. With one moving pointer, the compiler has no 36 addresses to spill.
 struct PointCursor {
   float* at;
   int64_t step;
@@ -48,7 +48,7 @@ inline int64_t count_tiles(int64_t size, int64_t side, int64_t dilation) {
   return size / period * dilation + std::min(size % period, dilation);
 }
 
-// Where each pixel of a square starts, or a stand-in for one outside the image.
+// Pointers to the pixels of a square tile. Those outside the image point to a dummy pixel.
 struct PixelSquare {
   static constexpr int kPitch = 8;
   alignas(64) uintptr_t starts[kPitch][kPitch];
@@ -78,7 +78,7 @@ struct PixelSquare {
   }
 };
 
-// If kMeasures, it gives the size of the largest value.
+// If kTracksMax, returns the largest magnitude among the values.
 template <typename Transform, bool kTracksMax>
 [[gnu::noinline]] float transform_pixels(const PixelSquare& pixels, int64_t channels, float* to,
                                          int64_t point_step) {
@@ -96,7 +96,8 @@ template <typename Transform, bool kTracksMax>
   return kTracksMax ? bit_cast<float>(max_lanes(max(magnitudes[0], magnitudes[1]))[0]) : 0;
 }
 
-// Says whether the `rows` by `columns` real outputs are in doubt.
+// Returns whether the tile needs the fallback. Its first `rows` by `columns` outputs are in the
+// image.
 template <typename Transform>
 [[gnu::noinline]] bool inverse_transform_pixels(float* from, int64_t point_step, int64_t channels,
                                                 const float* bias, const PixelSquare* residuals,
@@ -104,7 +105,7 @@ template <typename Transform>
                                                 int64_t rows, int64_t columns) {
   const Vec<float> low = splat(least), high = splat(most);
   Magnitudes magnitudes[Transform::kOut][Transform::kOut], none{};
-  keep_in_register(none);  // or this becomes a slow call to memset
+  keep_in_register(none);  // stops the compiler from calling memset
   unroll<Transform::kOut * Transform::kOut>(
       [&](auto i) JAXOPS_LAMBDA { magnitudes[i / Transform::kOut][i % Transform::kOut] = none; });
   for_vectors<float>(channels, [&](int64_t c, auto lanes) JAXOPS_LAMBDA {
@@ -160,8 +161,8 @@ class WinogradTiles {
     });
   }
 
-  // Notes the pixels that a range of tiles will read and write. Either set of channels may be
-  // empty.
+  // Queues prefetches of the pixels that a range of tiles will read and write. Either set of
+  // channels may be empty.
   void enqueue_prefetch(Prefetcher& prefetcher, Range range, int64_t depth_tap, Range sources,
                         Range targets) const {
     if (subconv_.tap_step[1] != 1 || subconv_.tap_step[2] != 1) return;
@@ -198,8 +199,8 @@ class WinogradTiles {
     }
   }
 
-  // B x, for one plane of the pass. If kMeasures, it gives the sum over the tiles of the squared
-  // product of their largest x and their largest dy, which `transform_dy` has noted.
+  // B x, for one subkernel. If kTracksMax, returns the sum over the tiles of (largest x * largest
+  // dy) squared. `transform_dy` must have run first, to record the largest dy.
   template <bool kTracksMax = false>
   double transform_source(const Subconv& subkernel, Range channels,
                           const TransformedBuffer& to) const {
@@ -273,7 +274,7 @@ class WinogradTiles {
     double max_dy_squared = 0;
   };
 
-  // Gives the rows and the columns that lie in the image.
+  // Returns how many of the tile's rows and columns lie in the image.
   JAXOPS_INLINE std::pair<int64_t, int64_t> find_targets(const TilePosition& tile,
                                                          const float* base, const float* outside,
                                                          PixelSquare& pixels) const {

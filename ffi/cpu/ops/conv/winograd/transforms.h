@@ -1,4 +1,5 @@
-// Winograd's minimal filtering, F(m x m, r x r): m * m outputs from n * n products, n = m + r - 1.
+// The transforms of Winograd's minimal filtering, F(m x m, r x r): m * m outputs from n * n
+// products, where n = m + r - 1.
 //
 // Along one axis, with E_k evaluating a polynomial of k coefficients at the n points, S scaling
 // each point by its Lagrange denominator, and B holding the Lagrange numerators' coefficients:
@@ -65,7 +66,7 @@ struct InputTransform {
   }
 };
 
-// E, or S E
+// E, or S E. In the kernel gradient, dy takes the filter's place.
 template <int kPoints, int kTerms, bool kScaled>
 struct FilterTransform {
   using Points = WinogradPoints<kPoints>;
@@ -118,7 +119,7 @@ struct OutputTransform {
   }
 };
 
-// The points are 0, +-1, 1/2 and infinity. With 1/2 unpaired, no two share a scale.
+// For n = 5 the points are 0, +-1, 1/2 and infinity. With 1/2 unpaired, no two share a scale.
 inline constexpr float kFivePointScales[] = {2, 1, -1.f / 3, -8.f / 3, 1};
 
 template <>

@@ -1,7 +1,7 @@
-// Winograd convolution in all three directions. See winograd_transforms.h for the algebra.
+// Winograd convolution: forward, input gradient and kernel gradient. transforms.h has the algebra.
 //
-// A window is a sum of planes: one for each depth tap and each phase of the strides. Their products
-// add up in the transformed domain. So a 4x4 window at stride 2 is four 2x2 planes.
+// A window is split into 2-D subkernels, one for each depth tap and each phase of the strides,
+// whose products add up in the Winograd domain. So a 4x4 window at stride 2 is four 2x2 subkernels.
 #include <cmath>
 #include <numeric>
 
@@ -51,7 +51,7 @@ struct TileShape {
 
   constexpr int64_t span() const { return side + taps - 1; }
   constexpr int64_t points() const { return span() * span(); }
-  // The last point along an axis is the last tap's alone, so a plane without that tap skips it.
+  // Only the last tap uses the last point along an axis, so a subkernel without that tap skips it.
   int64_t points_along(const Subconv& subkernel, int axis) const {
     return span() - (subkernel.taps[axis] < taps);
   }
@@ -64,7 +64,7 @@ struct TileShape {
 constexpr int64_t kMaxPoints = 36;
 
 // The channels along one side of a block of the transformed kernel, which takes up to twice the
-// near memory. Smaller blocks would fit, but each transforms the tiles again.
+// cache budget. Smaller blocks would fit better, but each transforms the tiles again.
 int64_t block_side(const Layer& layer) {
   const double side = std::sqrt(double(layer.machine.cache_budget_bytes()) * 2 / (kMaxPoints * 4));
   return std::max<int64_t>(std::llround(side / 64) * 64, 32);
@@ -74,7 +74,7 @@ PackedMatrices<float> packed_matrices(const Layer& layer, const float* data) {
   return {data, layer.group_sources(), layer.group_targets()};
 }
 
-// For the forward pass and the input gradient.
+// Block sizes for the forward pass and the input gradient.
 struct WinogradTiling {
   TargetBlocking<float> blocking;
   Split sources;
@@ -87,7 +87,7 @@ struct WinogradTiling {
         subkernels(subkernels) {
     const bool shared = layer.packed || blocking.shares_kernel();
     sources = Split::at_most(layer.group_sources(), block_side(layer) / (shared ? 1 : 2), 16);
-    // A block that is transformed on demand must stay in the second-level cache.
+    // A block that is transformed on demand must stay in L2.
     block_targets = shared ? round_up(blocking.targets.largest(), kPanel<float>) : kPanel<float>;
     blocks_per_part = ceil_div(blocking.targets.largest(), block_targets);
     const int64_t columns = std::min(block_targets, blocking.targets.largest());
@@ -107,7 +107,7 @@ struct WinogradTiling {
     // held whole: each large block of tiles transforms it again.
     const bool fits = layer.packed ||
                       vectors * kVectorBytes <= double(std::min<int64_t>(caches.l3 / 2, 32 << 20));
-    // One that is merely far is still better read once, if the tiles are few enough.
+    // One that exceeds only L2 is still better read once, if the tiles are few enough.
     constexpr int64_t kRows = 4 * kTileRows;
     const int64_t side = block_side(layer);
     const int64_t large =
@@ -115,7 +115,7 @@ struct WinogradTiling {
     const int64_t few_tiles =
         exceeds_l2(layer, vectors / 4 / double(layer.groups)) ? large : 2 * kRows;
     if (layer.packed) {
-      // A far kernel is read again for each block of tiles, so those are larger.
+      // A kernel that exceeds L2 is read again for each block of tiles, so those are larger.
       const bool kernel_exceeds_l2 = exceeds_l2(layer, vectors / 2);
       return {kernel_exceeds_l2 ? 2 * kRows : kRows, kernel_exceeds_l2 ? large : 0,
               groups_at_once(layer), 2 * side};
@@ -124,7 +124,7 @@ struct WinogradTiling {
             fits && tiles > few_tiles ? 2 * side : side, fits};
   }
 
-  // A step is one plane and one part of the source channels.
+  // A step is one subkernel and one part of the source channels.
   int64_t steps() const { return subkernels * sources.parts; }
   int64_t kernel_blocks(const Layer& layer) const {
     return layer.groups * blocking.targets.parts * steps() * blocks_per_part;
@@ -136,7 +136,7 @@ struct WinogradTiling {
   }
 };
 
-// For the kernel gradient: an item sums one block of the kernel over one part of the tiles.
+// Block sizes for the kernel gradient. An item sums one block of the kernel over part of the tiles.
 struct WinogradKernelGradTiling {
   static constexpr int64_t kTiles = 48;
 
@@ -147,11 +147,11 @@ struct WinogradKernelGradTiling {
   WinogradKernelGradTiling(const Layer& layer, int64_t subkernel_count, int64_t tiles,
                            int64_t workers)
       : groups(Split::at_most(layer.groups, groups_at_once(layer))),
-        // Few tiles are cheap to transform again, beside sums that leave the cache.
+        // With few tiles, transforming them again costs less than sums that leave the cache.
         sources(Split::at_most(layer.group_sources(), block_side(layer) / (tiles <= kTiles ? 2 : 1),
                                16)),
         targets(Split::at_most(layer.group_targets(), block_side(layer), kPanel<float>)),
-        // Planes that go together share the transform of dy.
+        // Subkernels in one item share the transform of dy.
         subkernels(Split::at_most(subkernel_count,
                                   2 * block_side(layer) / (groups.largest() * sources.largest()))) {
     if (tiles < 2 * kTiles) {
@@ -176,15 +176,15 @@ struct Winograd {
   static constexpr TileShape kTileShape{kSide, kTaps};
   static constexpr int kPoints = kTileShape.points(), kSubkernelTaps = kTaps * kTaps;
 
-  // S E_r w: for each point, the block's matrix in panels. With `cold`, nobody has fetched the
-  // part.
+  // S E_r w: for each point, the block's matrix in panels. `cold` says that the part has not been
+  // prefetched.
   static void transform_kernel(const ConvProblem<float>& problem, const KernelPart& part, bool cold,
                                float* to, int64_t point_size) {
     constexpr int64_t kRows = 16;
     const Right layout = Right::packed(to, part.sources.size(), part.targets.size());
     const int64_t down = ceil_div(part.sources.size(), kRows);
     const int64_t across = ceil_div(part.targets.size(), kPanel<float>);
-    // Squares follow the kernel's memory, which runs along the output channels.
+    // Sub-blocks are visited in the kernel's memory order, which runs along the output channels.
     const auto square = [&](int64_t index) {
       const bool by_rows = !problem.layer.is_input_grad();
       const int64_t k = part.sources.begin + (by_rows ? index / across : index % down) * kRows;
@@ -203,7 +203,7 @@ struct Winograd {
       // Whole vectors along the targets are read where they lie, and anything else from a copy.
       const bool in_place = !problem.layer.is_input_grad() && now.targets.size() % kWidth == 0;
       const int64_t pitch = in_place ? problem.layer.output_channels : layout.depth_step;
-      const float* from[kTaps][kTaps] = {};  // null for a tap that the plane lacks
+      const float* from[kTaps][kTaps] = {};  // null for a tap that the subkernel lacks
       for (int64_t i = 0, tap = 0; i < part.subconv->taps[1]; ++i) {
         for (int64_t j = 0; j < part.subconv->taps[2]; ++j, ++tap) {
           const TapMatrix<float> matrix(problem, now, tap);
@@ -231,7 +231,7 @@ struct Winograd {
     }
   }
 
-  // A matrix for each group, plane and point.
+  // A matrix for each group, subkernel and point.
   static void pack(const ConvProblem<float>& problem, float* to) {
     const Layer& layer = problem.layer;
     const Subconv subconv(layer, problem.images);
@@ -258,7 +258,7 @@ struct Winograd {
     const TargetBlocking<float>& blocking = tiling.blocking;
     const int64_t steps = tiling.steps();
     const PackedMatrices<float> packed = packed_matrices(layer, problem.packed);
-    // A far kernel is fetched a point ahead, in place of the pixels.
+    // A kernel that exceeds L2 is prefetched one point ahead, in place of the pixels.
     const bool streams_kernel =
         packed.data &&
         exceeds_l2(layer, double(kPoints * tiling.subkernels * packed.matrix_size()) / kWidth / 2);
@@ -287,7 +287,7 @@ struct Winograd {
       const TransformedBuffer transformed_x = tiling.transformed_x.in(x_buffer);
       const TransformedBuffer products = tiling.products.in(product_buffer);
       Tiles tiles(problem, subconv, grid, std::max(transformed_x.pitch, products.pitch));
-      // The first plane has the most taps, so a point that it skips is never written.
+      // The first subkernel has the most taps, so a point that it skips is never written.
       for (int point = 0; point < kPoints; ++point) {
         if (!kTileShape.uses(subkernels[0], point))
           zero(products.at(point, 0), products.point_step);
@@ -378,11 +378,11 @@ struct Winograd {
                          {int64_t(chosen.size()) * kOutputs, find_runs}, workers);
   }
 
-  // E_r^T S of the sums from `first` on, to a plane of the kernel `dw`.
+  // E_r^T S of the sums from `first` on, to one subkernel of `dw`.
   static void write_kernel_grad(const Layer& layer, const Subconv& subkernel, float* first,
                                 const TransformedBuffer& sums, Range sources, Range channels,
                                 float* dw, bool add) {
-    float* taps[kTaps][kTaps] = {};  // null for a tap that the plane lacks
+    float* taps[kTaps][kTaps] = {};  // null for a tap that the subkernel lacks
     for (int64_t i = 0, tap = 0; i < subkernel.taps[1]; ++i) {
       for (int64_t j = 0; j < subkernel.taps[2]; ++j, ++tap) {
         taps[i][j] = dw + subkernel.kernel_tap(tap) * layer.group_sources() * layer.output_channels;
@@ -451,7 +451,7 @@ struct Winograd {
           error_scale[item] +=
               tiles.template transform_source<true>(subkernel, inputs, transformed_x) /
               double(subkernels.size());
-          // A skipped point's sums hold junk, which reaches only the taps that the plane lacks.
+          // A skipped point's sums hold garbage, which reaches only taps that the subkernel lacks.
           for (int point = 0; point < kPoints; ++point) {
             for (int64_t g = 0; g < groups.size() && kTileShape.uses(subkernel, point); ++g) {
               const int64_t column = g * round_up(targets.size(), kWidth);
@@ -494,7 +494,7 @@ struct Winograd {
   }
 };
 
-// The taps along either side of the layer's largest plane, or 0 if no square form fits it.
+// The taps along either side of the layer's largest subkernel, or 0 if Winograd does not apply.
 int64_t subkernel_taps(const Layer& layer) {
   for (int axis = 1; axis < 3; ++axis) {
     if (layer.strides[axis] > 1 && layer.dilation[axis] > 1) return 0;
@@ -580,7 +580,7 @@ Estimate estimate_subconv(const Layer& layer, TileShape tile_shape, const Subcon
   return estimate;
 }
 
-// The algorithm of one tile size, for planes of any of these sizes.
+// The algorithm of one tile size, for subkernels of any of these sizes.
 template <int kSide, int... kTaps>
 ConvAlgorithm<float> winograd(const char* name) {
   const auto estimate = [](const Layer& layer, int64_t workers) -> std::optional<Estimate> {
@@ -593,7 +593,7 @@ ConvAlgorithm<float> winograd(const char* name) {
     Estimate total = sum_over_subconvs(layer, [&](const Subconv& subconv, const Spatial& count) {
       return estimate_subconv(layer, {kSide, taps}, subconv, count, workers);
     });
-    // With very few channels, chance alone would put many tiles in doubt.
+    // With very few channels, many tiles would fall back by chance.
     total.reliable = std::min(layer.group_sources(), layer.group_targets()) >= 4;
     return total;
   };
@@ -614,7 +614,7 @@ ConvAlgorithm<float> winograd(const char* name) {
     ((subkernel_taps(problem.layer) == kTaps ? Winograd<kSide, kTaps>::pack(problem, to) : void()),
      ...);
   };
-  // What is in doubt runs directly, on the plain kernel.
+  // The fallback needs the plain kernel, so that is kept too.
   return {name, "kernel to the Winograd domain", estimate, run, nullptr,
           1,    {packed_size, pack, true}};
 }
