@@ -1,11 +1,10 @@
-// The call of a fused loop: a program of elementwise steps, whose values are stored or summed.
+// FFI arguments of a fused loop: a program of elementwise steps, whose values are stored or summed.
 //
 // The loop runs over (*slices, rows, columns). An operand has 1 for an axis along which it is
 // broadcast, and a result has 1 for the rows or the columns if it is summed along them.
 //
-// In a ragged loop the slices share the rows out. A last operand has each image's number of rows,
-// and the spare rows are one more slice. Only arrays without rows then have an entry for each
-// slice.
+// In a ragged loop each image is a slice, and the spare rows are one more. The last operand has
+// each image's number of rows. Only arrays without rows then have an entry for each slice.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +16,7 @@
 namespace jaxops {
 
 // Each step's name and its number of inputs. Exports store positions in this list, so it only grows
-// at the end; jaxops/_core/programs.py has the same one. Truth is 1 and falsehood is 0.
+// at the end; jaxops/_core/programs.py has the same one. True is 1 and false is 0.
 // clang-format off
 #define JAXOPS_STEPS(X) \
   X(Add, 2) X(Subtract, 2) X(Multiply, 2) X(Divide, 2) X(MultiplyAdd, 3) X(Maximum, 2) \
@@ -33,13 +32,13 @@ struct FusedLoopCall {
   static constexpr int kInputs[] = {JAXOPS_STEPS(JAXOPS_STEP_INPUTS)};
 #undef JAXOPS_STEP_NAME
 #undef JAXOPS_STEP_INPUTS
-  static constexpr int kMostInputs = 4;
-  static constexpr int64_t kMostValues = 4096, kMostRaggedColumns = 4096;
+  static constexpr int kMaxInputs = 4;
+  static constexpr int64_t kMaxValues = 4096, kMaxRaggedColumns = 4096;
 
   // Values are numbered: the operands, the constants, then each step's result.
-  struct Step {
+  struct LoopStep {
     Operation operation;
-    std::array<int, kMostInputs> inputs;  // the first is repeated to make up the number
+    std::array<int, kMaxInputs> inputs;  // unused ones repeat the first
   };
 
   struct Array {
@@ -56,7 +55,7 @@ struct FusedLoopCall {
   const Tensor* areas = nullptr;  // of a ragged loop
   std::vector<Array> operands, results;
   std::vector<float> constants;
-  std::vector<Step> steps;
+  std::vector<LoopStep> steps;
 
   explicit FusedLoopCall(const Call& call) {
     const Shape& size = call.attributes.integers("size", 2, 1);
@@ -77,7 +76,8 @@ struct FusedLoopCall {
     decode_steps(call.attributes.integers("steps", -1, 0));
     const Shape& outputs = call.attributes.integers("outputs", int64_t(call.results.size()), 0);
     for (const Tensor& result : call.results) {
-      results.push_back(describe("a result", result, known(outputs[results.size()]), false));
+      results.push_back(
+          describe("a result", result, checked_value(outputs[results.size()]), false));
     }
     require(steps.empty() || *std::max_element(outputs.begin(), outputs.end()) == values() - 1,
             "the program's last step is not an output, so it was made for other operands");
@@ -97,7 +97,7 @@ struct FusedLoopCall {
   }
 
  private:
-  int known(int64_t value) const {
+  int checked_value(int64_t value) const {
     require(value < values(), "the program uses value ", value, " before it has one");
     return int(value);
   }
@@ -107,8 +107,8 @@ struct FusedLoopCall {
             "a ragged loop's last operand must be its areas, of shape (1, images)");
     const int64_t images = call.operands.back().shape[1];
     areas = &call.operands.back().expect("areas", DataType::kInt32, {1, images});
-    require(rows > 1 && columns <= kMostRaggedColumns, "a ragged loop needs more than one row, ",
-            "and at most ", kMostRaggedColumns, " columns");
+    require(rows > 1 && columns <= kMaxRaggedColumns, "a ragged loop needs more than one row, ",
+            "and at most ", kMaxRaggedColumns, " columns");
     slices = {1, images + 1};
   }
 
@@ -116,13 +116,14 @@ struct FusedLoopCall {
   void decode_steps(const Shape& code) {
     for (int64_t at = 0; at < code.rank();) {
       require(code[at] < int64_t(std::size(kInputs)), "operation ", code[at], " is unknown");
-      Step step{Operation(code[at++]), {}};
+      LoopStep step{Operation(code[at++]), {}};
       const int count = kInputs[step.operation];
       require(at + count <= code.rank(), "the program's last step lacks an input");
-      for (int i = 0; i < kMostInputs; ++i) step.inputs[i] = known(code[at + (i < count ? i : 0)]);
+      for (int i = 0; i < kMaxInputs; ++i)
+        step.inputs[i] = checked_value(code[at + (i < count ? i : 0)]);
       at += count;
       steps.push_back(step);
-      require(values() <= kMostValues, "the program has more than ", kMostValues, " values");
+      require(values() <= kMaxValues, "the program has more than ", kMaxValues, " values");
     }
   }
 

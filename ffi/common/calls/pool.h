@@ -1,4 +1,4 @@
-// The calls of pooling, channels last. A ragged call ends with x's sizes.
+// FFI arguments of max and average pooling, channels last. A ragged call ends with x's sizes.
 //
 //   max_pool, avg_pool   (x) -> y
 //   max_pool_tangent     (dx, x) -> dy
@@ -8,14 +8,14 @@
 
 #include <optional>
 
-#include "ffi/common/mapping.h"
+#include "ffi/common/image_map.h"
 #include "ffi/common/ragged.h"
 
 namespace jaxops {
 
 enum class PoolKind { kMax, kMaxTangent, kMaxGrad, kAverage, kAverageGrad };
 
-struct PoolCall : Mapping {
+struct PoolCall : ImageMapCall {
   PoolKind kind;
   const Tensor* compared = nullptr;  // the x whose maxima a derivative follows
   bool counts_padding = false;       // in an average
@@ -27,8 +27,8 @@ struct PoolCall : Mapping {
   std::optional<RaggedWindow> ragged;
 
   PoolCall(const Call& call, PoolKind kind)
-      : Mapping(call, 1 + compares(kind) + count_sizes(call),
-                kind == PoolKind::kMaxGrad || kind == PoolKind::kAverageGrad),
+      : ImageMapCall(call, 1 + compares(kind) + count_sizes(call),
+                     kind == PoolKind::kMaxGrad || kind == PoolKind::kAverageGrad),
         kind(kind),
         channels(x->shape.dim(-1)) {
     if (compares(kind)) compared = &call.operands[1].expect("x", type, x->shape);

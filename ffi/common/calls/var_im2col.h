@@ -1,20 +1,21 @@
-// The calls of the ragged column matrix, y. A column's channels are (channels, *window).
+// FFI arguments of im2col on a ragged batch. The channels of the result, y, are (channels,
+// *window).
 //
 //   var_im2col       (x, sizes) -> y
 //   var_im2col_grad  (dy, sizes) -> dx
 #pragma once
 
-#include "ffi/common/mapping.h"
+#include "ffi/common/image_map.h"
 #include "ffi/common/ragged.h"
 
 namespace jaxops {
 
-struct Im2colCall : Mapping {
+struct Im2colCall : ImageMapCall {
   RaggedWindow window;
   int64_t members, channels;
 
   Im2colCall(const Call& call, bool transposed)
-      : Mapping(call, 1 + RaggedSizes::rank_of(call), transposed),
+      : ImageMapCall(call, 1 + RaggedSizes::rank_of(call), transposed),
         window(RaggedWindow::decode(call, 1, *x, *y)),
         members(window.input.members),
         channels(window.input.channels) {

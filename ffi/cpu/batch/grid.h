@@ -1,4 +1,4 @@
-// Numbers positions (pixels, tiles or lines) across all images, so that work can be cut
+// A flat index over the positions (pixels, tiles or lines) of all images, so that work can be split
 // anywhere, whatever the images' sizes.
 #pragma once
 
@@ -10,11 +10,11 @@
 
 namespace jaxops::cpu {
 
-class Grid {
+class PositionGrid {
  public:
   // `count(image)` gives an image's positions along each axis.
   template <typename Count>
-  Grid(const Images& images, Count&& count) {
+  PositionGrid(const ImageList& images, Count&& count) {
     if (images.uniform()) {
       counts_.push_back(count(images[0]));
       size_ = volume(counts_[0]) * images.size();
@@ -30,7 +30,8 @@ class Grid {
 
   int64_t size() const { return size_; }
 
-  // Calls `run(image, at, length)` for each stretch of the range along an image's last axis.
+  // Calls `run(image, at, length)` for each run of the range: consecutive positions along an
+  // image's last axis.
   template <typename Run>
   void for_runs(Range range, Run&& run) const {
     if (range.size() <= 0) return;

@@ -1,5 +1,5 @@
-// A batch as a list of images, so that one kernel serves dense and ragged batches alike.
-// grid.h and slabs.h divide such a list among workers.
+// A batch as a list of images, so that one kernel serves dense and ragged batches alike. grid.h and
+// row_partition.h divide such a list among threads.
 #pragma once
 
 #include <functional>
@@ -19,22 +19,22 @@ struct Image {
 // The size of an image, counted across members. Throws if it is negative or breaks its bound.
 Spatial checked_size(const RaggedSizes& sizes, int64_t image);
 
-// The other axes, each one place later.
+// Drops the width: (depth, height, 1) becomes (`trivial`, depth, height).
 constexpr Spatial without_width(const Spatial& values, int64_t trivial) {
   return {trivial, values[0], values[1]};
 }
 
-class Images {
+class ImageList {
  public:
   // `count` images of one size.
-  Images(int64_t count, const Spatial& input, const Spatial& output,
-         const Spatial& low_padding = {});
+  ImageList(int64_t count, const Spatial& input, const Spatial& output,
+            const Spatial& low_padding = {});
   // Some members of a ragged batch, with `images` in each. `describe(i)` gives all but the starts
   // of image i, counted across members. Throws if the images do not fit a capacity.
-  Images(const Packed& input, const Packed& output, int64_t images, Range members,
-         const std::function<Image(int64_t)>& describe);
+  ImageList(const RaggedShape& input, const RaggedShape& output, int64_t images, Range members,
+            const std::function<Image(int64_t)>& describe);
   // The same under a window.
-  Images(const RaggedWindow& window, Range members);
+  ImageList(const RaggedWindow& window, Range members);
 
   int64_t size() const { return count_; }
   bool uniform() const { return listed_.empty(); }
@@ -46,7 +46,7 @@ class Images {
 
   // Whether every image that is not empty, and its output, is one pixel wide with no padding there.
   bool one_wide() const;
-  // Lays a ragged batch's such images down, which moves no pixel.
+  // Views a ragged batch's one-pixel-wide images as rows. No pixel moves.
   void drop_width();
 
   Image operator[](int64_t index) const {

@@ -1,21 +1,22 @@
-// The matrix product under every convolution algorithm, for blocks that fit in cache.
+// Matrix multiplication (GEMM) of blocks that fit in cache. The convolution algorithms are built on
+// it.
 #pragma once
 
 #include <algorithm>
 
 #include "ffi/common/arithmetic.h"
-#include "ffi/cpu/gemm/lookahead.h"
+#include "ffi/cpu/gemm/prefetcher.h"
 #include "ffi/cpu/machine.h"
 
 namespace jaxops::cpu {
 
-// The columns of one panel: what a tile covers.
+// The width of a panel of the packed right operand, and so of a microkernel's tile.
 template <typename T>
 inline constexpr int64_t kPanel = kTileVectors * kLanes<T>;
 
-// A row length that is whole vectors, and whose multiples spread over the cache's sets.
+// A row pitch of whole vectors, padded so that the rows fall in different cache sets.
 template <typename T>
-constexpr int64_t spread_pitch(int64_t size) {
+constexpr int64_t padded_pitch(int64_t size) {
   const int64_t pitch = round_up(size, kLanes<T>), line = kCacheLine / sizeof(T);
   return pitch % (2 * line) == 0 ? pitch + line : pitch;
 }
@@ -29,8 +30,8 @@ struct LeftMatrix {
   LeftMatrix below(int64_t rows) const { return {data + rows * row_step, row_step, depth_step}; }
 };
 
-// Each row is several segments of one length. Row i's segment s is at starts[s * pitch + i] +
-// offset.
+// An indirect matrix: each row is several segments of one length, reached through pointers. Row i's
+// segment s is at starts[s * pitch + i] + offset.
 template <typename T>
 struct LeftRows {
   const T* const* starts;
@@ -73,16 +74,16 @@ struct ProductShape {
   int64_t products() const { return rows * columns * depth; }
 };
 
-// Where a product's last sums go, straight from the registers:
+// Post-ops, applied to the finished sums while they are still in registers:
 // target = clamp(sums + bias + residual, low, high). Either addend may be null.
 template <typename T>
-struct Ending {
+struct PostOps {
   T* target;
   const T *bias, *residual;
   int64_t pitch, columns;  // the pitch is the residual's too
   T low, high;
 
-  Ending from(int64_t row, int64_t column) const {
+  PostOps from(int64_t row, int64_t column) const {
     const int64_t at = row * pitch + column;
     return {target + at,
             bias ? bias + column : nullptr,
@@ -94,13 +95,13 @@ struct Ending {
   }
 };
 
-// sums = left * right, or += if `add`. The columns are rounded up to whole vectors, in both
-// `right` and `sums`. Meanwhile it fetches some of `ahead`. With an `ending`, which LeftColumns
-// cannot have, `sums` is at most read.
+// sums = left * right, or += if `add`. The columns are rounded up to whole vectors, in both `right`
+// and `sums`. It advances `prefetcher` as it goes. With `post_ops`, which LeftColumns does not
+// support, the result goes to their target and `sums` is not written.
 template <typename T, typename Left>
 void multiply(const ProductShape& shape, const Left& left, const RightMatrix<T>& right, T* sums,
-              int64_t pitch, bool add, Lookahead* ahead = nullptr,
-              const Ending<T>* ending = nullptr);
+              int64_t pitch, bool add, Prefetcher* prefetcher = nullptr,
+              const PostOps<T>* post_ops = nullptr);
 
 // Packs `depth` rows of `columns` values into rows of panels like `layout`'s, starting at `to`,
 // with zeros up to a whole vector. Element (k, n) is from[k * pitch + n], or if `transposed`,

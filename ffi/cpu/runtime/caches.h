@@ -1,13 +1,13 @@
-// The sizes of a core's caches.
+// The sizes of a core's L1, L2 and L3 data caches.
 #pragma once
 
 #include <cstdint>
 
 namespace jaxops::cpu {
 
-// The bytes of data at each level.
+// In bytes.
 struct Caches {
-  int64_t first = 0, second = 0, third = 0;
+  int64_t l1 = 0, l2 = 0, l3 = 0;
 };
 
 // What the system reports, and a modest size for each level that it does not.

@@ -1,4 +1,5 @@
-// How an op presents itself to the module. Each instruction set's library holds all the ops.
+// The interface of a CPU op: a function from a call to a plan, registered under its FFI target.
+// Each instruction set's library holds all the ops.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +14,8 @@
 
 namespace jaxops::cpu {
 
-// What a user may force: "own" is any but oneDNN, and the others are what plans call themselves.
+// The kernels that a user may force. "own" is any but oneDNN; the others are values of
+// `Plan::kernel`.
 inline constexpr std::string_view kKernelNames[] = {
     "own",       "onednn",    "direct", "col2im", "winograd4", "winograd3",
     "winograd2", "depthwise", "planar", "filter", "vector",    "separable"};
@@ -22,8 +24,8 @@ struct Context {
   Workers workers;
   // The kernel to use wherever it can serve the call; empty leaves it to the planner.
   std::string_view forced_kernel;
-  Caches caches{};    // to plan for in place of this CPU's, in tests
-  bool asks = false;  // the plan is only to be described, so it includes its advice and its work
+  Caches caches{};             // to plan for in place of this CPU's, in tests
+  bool describe_only = false;  // the plan will not run; also fill in `takes_as_given` and `work`
 };
 
 // The choices for one call. They depend on shapes alone, so `explain` can make them without data.
@@ -45,8 +47,8 @@ using Planner = Plan (*)(const Call&, const Context&);
 struct Library {
   using Op = std::function<Plan(const Call&, const Context&)>;
 
-  std::map<std::string, Op> ops;                              // by FFI target
-  std::map<std::string, std::function<std::string()>> facts;  // for `backends()`
+  std::map<std::string, Op> ops;                                     // by FFI target
+  std::map<std::string, std::function<std::string()>> info_entries;  // for `backends()`
   void (*set_poison)(bool);
 };
 
@@ -58,8 +60,8 @@ struct RegisterOp {
 };
 
 // A static instance adds an entry to `backends()`.
-struct RegisterFact {
-  RegisterFact(const char* name, std::string (*describe)());
+struct RegisterInfo {
+  RegisterInfo(const char* name, std::string (*describe)());
 };
 
 // One of the `members` equal parts of a tensor, which may be absent.

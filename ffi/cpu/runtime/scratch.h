@@ -1,6 +1,6 @@
-// Scratch memory. XLA offers none on the CPU, and fresh pages cost more than many kernels do,
-// so blocks are kept between calls: small ones by each thread, in whose cache they may still be,
-// and the rest in one store. Both are bounded for the whole process.
+// Scratch memory for kernels. XLA offers none on the CPU, and fresh pages cost more than many
+// kernels do, so blocks are kept between calls: small ones by each thread, in whose cache they may
+// still be, and the rest in one store. Both are bounded for the whole process.
 #pragma once
 
 #include <cstdint>
@@ -22,19 +22,19 @@ class ScratchBlock {
 
   // What the process keeps between calls now, and the most that it ever will.
   static int64_t kept_bytes();
-  static int64_t most_kept_bytes();
+  static int64_t max_kept_bytes();
 
  protected:
   void* data_;
   int64_t capacity_;
 };
 
-// Uninitialised room for the product of `counts` values.
+// An uninitialised array, whose length is the product of `counts`.
 template <typename T>
-class Scratch : ScratchBlock {
+class ScratchBuffer : ScratchBlock {
  public:
   template <typename... Counts>
-  explicit Scratch(Counts... counts) : ScratchBlock(checked_product(sizeof(T), counts...)) {}
+  explicit ScratchBuffer(Counts... counts) : ScratchBlock(checked_product(sizeof(T), counts...)) {}
 
   T* data() const { return static_cast<T*>(data_); }
   T& operator[](int64_t index) const { return data()[index]; }

@@ -1,3 +1,4 @@
+// The parallel loop: threads take items from a shared counter, and the caller waits for the last.
 #include "ffi/cpu/runtime/workers.h"
 
 #include <atomic>
@@ -37,8 +38,8 @@ class Job {
   void wait() {
     const auto done = [&] { return unfinished_.load(std::memory_order_acquire) == 0; };
     // The last item usually ends sooner than a sleeping thread could be woken.
-    const auto give_up = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
-    while (!done() && std::chrono::steady_clock::now() < give_up) std::this_thread::yield();
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+    while (!done() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
     if (!done()) {
       std::unique_lock<std::mutex> lock(mutex_);
       finished_.wait(lock, done);
@@ -68,7 +69,7 @@ void Workers::for_each(int64_t items, const std::function<void(int64_t)>& item) 
   try {
     for (int64_t i = 0; i < helpers; ++i) (*schedule_)([job] { job->work(); });
   } catch (const std::bad_alloc&) {
-    // Fewer helpers will do; leaving now would pull `item` from under those already started.
+    // Carry on with fewer helpers. Throwing now would destroy `item` while others are running it.
   }
   job->work();
   job->wait();

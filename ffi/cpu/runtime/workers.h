@@ -1,4 +1,4 @@
-// Spreads work over XLA's thread pool.
+// Parallel loops on XLA's thread pool.
 #pragma once
 
 #include <algorithm>
@@ -27,7 +27,7 @@ struct Range {
 };
 
 // Whether items of equal cost keep the workers busy for nearly all of the time.
-constexpr bool shares_evenly(int64_t items, int64_t workers) {
+constexpr bool is_balanced(int64_t items, int64_t workers) {
   return 15 * round_up(items, workers) <= 16 * items;
 }
 
@@ -66,8 +66,8 @@ class Workers {
     for_each(parts, [&](int64_t i) { piece(Range{0, size}.part(i, parts, multiple)); });
   }
 
-  // The workers that each of `members` independent problems gets. A member is divided only if it
-  // is large enough, and there are too few of them to share out evenly.
+  // The workers that each of `members` independent problems gets. A member is divided only if it is
+  // large enough, and there are too few of them to keep all workers busy.
   Workers per_member(int64_t members) const {
     if (members % count_ == 0 || members >= 4 * count_) return Workers();
     const Workers share(std::min(count_, ceil_div(4 * count_, members)), threads_, schedule_);

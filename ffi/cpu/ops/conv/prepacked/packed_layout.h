@@ -1,5 +1,5 @@
-// A packed kernel is a header, what its algorithm made of the kernel, then the plain kernel if the
-// algorithm reads that.
+// The memory layout of prepacked weights: a header, the kernel as reordered for its algorithm, then
+// the plain kernel if the algorithm also reads that.
 #pragma once
 
 #include "ffi/common/calls/packed_conv.h"
@@ -33,7 +33,7 @@ class PackedLayout {
   void pack(float* kernel, float* to) const {
     std::fill_n(to, kHeader + reordered_, 0.f);
     to[0] = kLanes<float>;
-    const Images none(0, {}, {});
+    const ImageList none(0, {}, {});
     if (reordered_) packing_.pack({layer_, none, nullptr, kernel, nullptr, {}}, to + kHeader);
     std::copy_n(kernel, plain_, to + kHeader + reordered_);
   }
