@@ -27,7 +27,7 @@ from jaxops._core.sizes import (
     size_arrays,
     size_bound,
 )
-from jaxops._core.transfer import put_each
+from jaxops._jax.transfer import put_each
 
 __all__ = ["LoDTensor"]
 

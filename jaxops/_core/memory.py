@@ -17,6 +17,7 @@ import jax
 
 from jaxops._core import native
 from jaxops._jax.compiling import watch_cpu_compilation
+from jaxops._jax.private import MovedError
 
 _ASYNC_DISPATCH = "jax_cpu_enable_async_dispatch"
 _LARGE_STEP_BYTES = 1 << 20
@@ -103,7 +104,7 @@ def _install() -> bool:
         # Where the backend started first, it is too late for the setting that keeps computations on
         # their caller's thread.
         watch_cpu_compilation(lambda: _dispatch_before is not None, _keep_enough_for)
-    except RuntimeError as error:
+    except MovedError as error:
         warnings.warn(f"enable: memory is not kept. {error}", stacklevel=4)
         return False
     os.register_at_fork(after_in_child=_start_afresh_in_child)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._jax.core import max_dim, min_dim
-from jaxops._jax.private import Private
+from jaxops._jax.private import MovedError, Private
 from jaxops._jax.symbolic import is_ours
 
 Size = Any  # an int, or a symbolic size
@@ -97,5 +97,5 @@ def install() -> None:
     for private, patch in PATCHES.items():
         try:
             private.set(functools.partial(patch, private.get()))
-        except RuntimeError as error:
+        except MovedError as error:
             warnings.warn(str(error), stacklevel=2)

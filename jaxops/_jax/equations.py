@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxops._jax.core import Jaxpr, JaxprEqn
-from jaxops._jax.private import moved
+from jaxops._jax.private import MovedError, moved
 
 # `closed_call` became `eval_jaxpr` in JAX 0.11.
 PLAIN_CALLS = "jit", "closed_call", "eval_jaxpr"
@@ -18,7 +18,7 @@ def _parameter(params: Mapping[str, Any], *names: str) -> Any:
     for name in names:
         if name in params:
             return params[name]
-    raise RuntimeError(moved(f"the parameter `{names[0]}` of an equation", "Rewriting a function"))
+    raise MovedError(moved(f"the parameter `{names[0]}` of an equation", "Rewriting a function"))
 
 
 def body_of(call: JaxprEqn) -> tuple[Jaxpr, Sequence[Any]]:

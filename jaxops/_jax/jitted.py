@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jaxops._jax.private import moved
+from jaxops._jax.private import MovedError, moved
 
 JITTED: Any = type(jax.jit(print))
 _PARTS = "fun", "cache_miss"
@@ -16,7 +16,7 @@ def parts_of(jitted: Any) -> tuple[Any, ...]:
         return tuple(map(jitted.__getstate__().__getitem__, _PARTS))
     except (AttributeError, KeyError, TypeError) as error:
         what = "the state of a jitted function"
-        raise RuntimeError(moved(what, "freeze, explain, profile or ragged.vmap")) from error
+        raise MovedError(moved(what, "freeze, explain, profile or ragged.vmap")) from error
 
 
 def with_parts(jitted: Any, parts: tuple[Any, ...]) -> Any:

@@ -15,13 +15,17 @@ def moved(what: str, needed_by: str) -> str:
     )
 
 
+class MovedError(RuntimeError):
+    """This JAX lacks something private that jaxops relies on."""
+
+
 class Private(NamedTuple):
     module: str
     name: str
     needed_by: str
 
-    def error(self) -> RuntimeError:
-        return RuntimeError(moved(f"{self.module}.{self.name}", self.needed_by))
+    def error(self) -> MovedError:
+        return MovedError(moved(f"{self.module}.{self.name}", self.needed_by))
 
     def get(self) -> Any:
         try:
