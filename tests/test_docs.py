@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
+from jaxops.ragged.lifting import interpreter
 
 pytestmark = pytest.mark.as_shipped
 
@@ -38,13 +39,33 @@ def modules_with_examples():
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if any(blocks(page))], ids=lambda page: page.name
 )
-def test_page(page, tmp_path, monkeypatch):
+def test_page(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(interpreter, "_RULES", dict(interpreter._RULES))  # a page adds one
     # Dataclasses, and so Flax's modules, look up the module in which they are defined.
     namespace = types.ModuleType("documentation_page")
     monkeypatch.setitem(sys.modules, namespace.__name__, namespace)
     monkeypatch.chdir(tmp_path)
     for source in blocks(page):
         exec(compile(source, page, "exec"), vars(namespace))
+    if page.name == "rewriting.md":
+        shown = re.findall(r"^```(?:text|diff)\n(.*?)^```", page.read_text(), re.M | re.S)
+        assert "\n".join(shown) == capsys.readouterr().out
+
+
+def _anchors(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists() and (not anchor or anchor in _anchors(target)), (
+                page,
+                file,
+                anchor,
+            )
 
 
 @pytest.mark.parametrize("name", list(modules_with_examples()))

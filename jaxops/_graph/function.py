@@ -99,9 +99,6 @@ class Function:
         weights = dict(zip(jaxpr.constvars, constants, strict=True))
         return Function(jaxpr.invars, list(jaxpr.eqns), jaxpr.outvars, weights)
 
-    def __str__(self) -> str:
-        return str(self.as_jaxpr(self.used_weights))
-
     def analysis(self, compute: Callable[..., _Analysis], *options: Hashable) -> _Analysis:
         """`compute(self, *options)`, which is found once for all of a pass's rules."""
         if (compute, options) not in self._analyses:
@@ -162,10 +159,6 @@ class Function:
         variable = Var(ShapedArray(value.shape, value.dtype))
         self.weights[variable] = value
         return variable
-
-    @property
-    def used_weights(self) -> list[Var]:
-        return [variable for variable in self.weights if self.users_of(variable)]
 
     def decline(self, rule: str, equation: JaxprEqn, reason: str) -> None:
         for result in equation.outvars[:1]:

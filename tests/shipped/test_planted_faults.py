@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxops.dropin.rewriting import passes
 
 from jaxops._graph import constants
 from jaxops._graph.rewriting import Match, Rule

@@ -83,7 +83,7 @@ class Variant:
         function = Function.of(traced.jaxpr, traced.consts)
         for apply in _passes(store, packs):
             function = _try_pass(apply, function)
-        self.declined, used = function.declined, function.used_weights
+        self.declined, used = function.declined, list(filter(function.users_of, function.weights))
         self._weights = [store.on_device(function.weights[variable]) for variable in used]
         self._run = _with_weak_types(function.as_callable(used), traced.out_avals)
         self._compiled = jax.jit(self._run)
