@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads)
   store(y + at, epilogue.apply(sums, member * channels + channel, at));
 }
 
-struct Tiling {
+struct BiasGradTiling {
   int columns;
   int64_t tiles, splits;
 };
@@ -28,7 +28,7 @@ struct Tiling {
 // Asking for only one block at a time lets float64 have all the registers that its slopes need.
 template <typename T, int N>
 __global__ void __launch_bounds__(kThreads, 1)
-    slope_and_sum(EpilogueGradCall call, Tiling tiling, Activator<Wide<T>> activator,
+    slope_and_sum(EpilogueGradCall call, BiasGradTiling tiling, Activator<Wide<T>> activator,
                   Wide<T>* partials) {
   const ColumnBlock block(tiling.columns);
   int64_t member = blockIdx.x;
@@ -61,7 +61,7 @@ Plan plan_gradient(const Call& ffi_call, const Settings&) {
   const int64_t lanes = pack_size(call.type);
   const bool packed = call.channels % lanes == 0 && aligned(call.dy, call.saved, call.dz);
   const int64_t packs = packed ? call.channels / lanes : call.channels;
-  Tiling tiling;
+  BiasGradTiling tiling;
   tiling.columns = power_of_two_for(packs, kWarp);
   tiling.tiles = ceil_div(packs, tiling.columns);
   tiling.splits = smaller(call.rows / (4 * kThreads / tiling.columns) + 1,

@@ -1,4 +1,4 @@
-// Copies that rearrange a tensor.
+// Kernels that copy a tensor into another layout.
 #pragma once
 
 #include "ffi/common/calls/conv.h"

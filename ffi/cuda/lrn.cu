@@ -77,7 +77,7 @@ struct Formulas {
 
 // A tile holds the whole axis, for `rows` outer positions and `width` inner ones. If it is
 // narrower than the tensor, it has one row.
-struct Tiling {
+struct LrnTiling {
   int64_t outer, inner, across;
   int rows, size;
   Divisor length, width;
@@ -86,7 +86,7 @@ struct Tiling {
 
 // Calls `move(place in the tile, place in the tensor)` for every N-th value of a tile.
 template <int N, typename Move>
-JAXOPS_DEVICE void for_tile(const Tiling& tiling, int count, int columns, Move move) {
+JAXOPS_DEVICE void for_tile(const LrnTiling& tiling, int count, int columns, Move move) {
 #pragma unroll 2
   for (int at = threadIdx.x * N; at < count; at += kThreads * N) {
     const int line = tiling.width.quotient(at), column = at - line * tiling.width.value;
@@ -96,7 +96,7 @@ JAXOPS_DEVICE void for_tile(const Tiling& tiling, int count, int columns, Move m
 
 template <typename T, int N>
 __global__ void __launch_bounds__(kThreads)
-    in_tiles(const T* x, const T* v, T* result, Tiling tiling, Formulas<Wide<T>, int> lrn) {
+    in_tiles(const T* x, const T* v, T* result, LrnTiling tiling, Formulas<Wide<T>, int> lrn) {
   using W = Wide<T>;
   W *xs = shared_memory<W>(), *firsts = xs + tiling.size, *vs = v ? firsts + tiling.size : xs;
   const int width = tiling.width.value;
@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-Tiling make_tiling(const AxisView& axis, int64_t capacity, bool pointers_aligned) {
+LrnTiling make_tiling(const AxisView& axis, int64_t capacity, bool pointers_aligned) {
   const int64_t lanes = pack_size(axis.type), slab = axis.length * axis.inner;
   int64_t rows = 1, width = axis.inner;
   bool packed;
@@ -179,7 +179,7 @@ Plan plan(const Call& raw, const Settings&) {
   const void *x = call.x->data, *v = kGradient ? call.v->data : nullptr;
   void* result = call.result->data;
   if (call.length <= kTileBytes / wide) {
-    const Tiling tiling = make_tiling(call, kTileBytes / wide, aligned(x, v, result));
+    const LrnTiling tiling = make_tiling(call, kTileBytes / wide, aligned(x, v, result));
     const Grid grid{ceil_div(call.outer, tiling.rows) * tiling.across, kThreads,
                     size_t((2 + kGradient) * tiling.size * wide)};
     const auto run = [=](const Device& device) {

@@ -17,7 +17,7 @@ constexpr int tile_columns(int size) { return 32 << size; }
 
 // A line is four packs of k. A fifth makes the pitch odd, so any eight lines are in eight banks.
 template <typename T, int kSize>
-struct Layout {
+struct ConvTileLayout {
   static constexpr Fastest kFastest = Fastest::kDepth;
   static constexpr int kBands = 4, kBandLines = kTileRows / kBands, kN = tile_columns(kSize);
   static constexpr int kK = 4 * kPackSize<T>, kPitch = 5 * kPackSize<T>, kMasks = kTileRows;
@@ -25,7 +25,7 @@ struct Layout {
 };
 
 template <typename T>
-struct Product {
+struct ConvProduct {
   const T *source, *weights;
   T* result;
   RaggedIndex index;
@@ -52,7 +52,7 @@ struct Product {
 // The weights as (members, groups, taps, packs of c, n, lanes).
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
-    pack_weights(const Product<T> p, int64_t packs, T* packed) {
+    pack_weights(const ConvProduct<T> p, int64_t packs, T* packed) {
   constexpr int N = kPackSize<T>;
   int64_t member = global_thread();
   if (member >= packs) return;
@@ -114,7 +114,7 @@ struct Depth {
 template <typename Shape, typename T = typename Shape::Value>
 __global__ void __launch_bounds__(
     Shape::kBlockThreads, Shape::kN > 64 || Shape::kEngine == Engine::kFusedMultiplyAdds ? 1 : 2)
-    tiled(const Product<T> p, const Strip strip, const Divisor sharing, int packs,
+    tiled(const ConvProduct<T> p, const Strip strip, const Divisor sharing, int packs,
           bool packed_writes) {
   constexpr int kLanes = Shape::kLanes, kDown = Shape::kBlockThreads / 4;
   constexpr int kOwnRows = ceil_div(kTileRows + kMostExtraRows, kDown);
@@ -200,7 +200,7 @@ __global__ void __launch_bounds__(
 
 // A thread has one channel of a row or, if the groups have one channel each, a pack of them.
 template <typename T, int N>
-__global__ void __launch_bounds__(kThreads, 1) direct(const Product<T> p, int64_t threads) {
+__global__ void __launch_bounds__(kThreads, 1) direct(const ConvProduct<T> p, int64_t threads) {
   int64_t member = global_thread();
   if (member >= threads) return;
   const int64_t n = peel(member, p.writes), group = peel(member, p.groups / N) * N;
@@ -225,7 +225,7 @@ const Tensor& source_of(const VarConvCall& conv) {
 }
 
 template <typename T>
-Product<T> product_of(const Device& device, const VarConvCall& conv, int64_t phases) {
+ConvProduct<T> product_of(const Device& device, const VarConvCall& conv, int64_t phases) {
   const bool forward = conv.direction == Direction::kForward;
   return {source_of(conv).as<T>(),
           conv.w->as<T>(),
@@ -278,14 +278,14 @@ Plan plan_tiled(const VarConvCall& conv, const IndexPlan& index, Method method,
   const auto run = [=](const Device& device) {
     with_float_type(conv.type, [&](auto zero) {
       using T = decltype(zero);
-      Product<T> p = product_of<T>(device, conv, phases);
+      ConvProduct<T> p = product_of<T>(device, conv, phases);
       T* weights = device.allocate<T>(weight_packs * kPackSize<T>);
       launch(device, pack_weights<T>, thread_for_each(weight_packs), p, weight_packs, weights);
       p.weights = weights;
       p.source = static_cast<const T*>(source.prepare(device));
       const bool packed_writes =
           writes % kPackSize<T> == 0 && aligned(p.result, p.epilogue.bias, p.epilogue.residual);
-      with_tile<T, Layout>(method, size, [&](auto shape) {
+      with_tile<T, ConvTileLayout>(method, size, [&](auto shape) {
         launch(device, tiled<decltype(shape)>, shape.grid(blocks), p, strip, Divisor(strip.taps),
                packs, packed_writes);
       });

@@ -20,7 +20,7 @@ constexpr int tile_columns(int size) { return size == 0 ? 32 : 64; }
 // read the same strip. Eight more values in a row put the rows that are read together in
 // different banks.
 template <typename T, int kSize>
-struct Layout {
+struct KernelGradTileLayout {
   static constexpr Fastest kFastest = Fastest::kLine;
   static constexpr int kBands = kTileBands, kBandLines = band_lines(kSize),
                        kN = tile_columns(kSize);
@@ -30,7 +30,7 @@ struct Layout {
 };
 
 template <typename T>
-struct Product {
+struct KernelGradProduct {
   const T *x, *dy;
   Wide<T>* partials;  // (members, splits, taps * inputs, groups * outputs)
   RaggedIndex index;
@@ -66,7 +66,7 @@ struct TapChannel {
 
 template <typename Shape, typename T = typename Shape::Value>
 __global__ void __launch_bounds__(Shape::kBlockThreads, 2)
-    tiled(const Product<T> p, const Strip strip, int64_t tiles_down) {
+    tiled(const KernelGradProduct<T> p, const Strip strip, int64_t tiles_down) {
   constexpr int kLanes = Shape::kLanes, kLines = Shape::kBandLines, kK = Shape::kK;
   constexpr int kOwnRows = kK * Shape::kM / kLanes / Shape::kBlockThreads;
   const Lattice& lattice = p.index.lattice;
@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, 2)
 // A block takes `columns` output channels for one value of the window or, if the groups have one
 // channel each, that many packs of them.
 template <typename T, int N>
-__global__ void __launch_bounds__(kThreads, 1) direct(const Product<T> p, int columns) {
+__global__ void __launch_bounds__(kThreads, 1) direct(const KernelGradProduct<T> p, int columns) {
   const ColumnBlock block(columns);
   int64_t member = blockIdx.x;
   int64_t group =
@@ -185,16 +185,16 @@ Plan plan_splits(const VarConvCall& conv, Method method, int64_t tiles, Start st
   const auto run = [=](const Device& device) {
     with_float_type(conv.type, [&](auto zero) {
       using T = decltype(zero);
-      const Product<T> product{conv.x->as<T>(),
-                               conv.y->as<T>(),
-                               device.allocate<Wide<T>>(partials),
-                               RaggedIndex(device, {conv.window, false}),
-                               conv.groups,
-                               inputs,
-                               outputs,
-                               splits,
-                               Divisor(inputs),
-                               outputs};
+      const KernelGradProduct<T> product{conv.x->as<T>(),
+                                         conv.y->as<T>(),
+                                         device.allocate<Wide<T>>(partials),
+                                         RaggedIndex(device, {conv.window, false}),
+                                         conv.groups,
+                                         inputs,
+                                         outputs,
+                                         splits,
+                                         Divisor(inputs),
+                                         outputs};
       start(device, zero, product, tiles * splits);
       sum_partials(device, conv.type, product.partials, conv.w->data, conv.members, splits,
                    size / conv.members);
@@ -243,7 +243,7 @@ Plan plan_tiled(const VarConvCall& conv, Method method, const Settings& settings
         product.dy = static_cast<const T*>(dy.prepare(device));
         product.x_channels = Divisor(x.padded);
         product.dy_channels = dy.padded;
-        with_tile<T, Layout>(method, size, [&](auto shape) {
+        with_tile<T, KernelGradTileLayout>(method, size, [&](auto shape) {
           launch(device, tiled<decltype(shape)>, shape.grid(blocks), product, strip, tiles_down);
         });
       });

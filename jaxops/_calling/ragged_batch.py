@@ -80,9 +80,9 @@ def _safe_capacity(x: LoDTensor, window: Window) -> int:
     if largest is None or bound is None:
         return x.capacity
     padded = math.prod(n + axis.excess() for n, axis in zip(largest, window, strict=True))
-    cell = math.prod(axis.stride for axis in window)
-    rows = (x.capacity + x.batch_size * (padded - math.prod(largest))) // cell
-    if cell > 1 or rows > x.capacity:
+    total_stride = math.prod(axis.stride for axis in window)
+    rows = (x.capacity + x.batch_size * (padded - math.prod(largest))) // total_stride
+    if total_stride > 1 or rows > x.capacity:
         rows = min(rows, x.batch_size * math.prod(bound))
     grows = any(axis.output_size(1) > 1 or axis.output_size(2) > 2 for axis in window)
     return rows if grows else min(rows, x.capacity)

@@ -19,7 +19,7 @@ from jaxops._flax.batch_norm import data_of, like
 from jaxops.lod import LoDTensor
 
 
-class Op(NamedTuple):
+class NormOp(NamedTuple):
     """`function(x, scale, bias, **options)`, for parameters of shape `(channels,)`."""
 
     function: Callable[..., Any]
@@ -35,12 +35,12 @@ def _axes(axes: int | Sequence[int], rank: int) -> set[int]:
     return {a + rank if a < 0 else a for a in (axes if isinstance(axes, Sequence) else [axes])}
 
 
-def _grouped(shape: tuple[int, ...], groups: int, channels_first: bool = False) -> Op:
+def _grouped(shape: tuple[int, ...], groups: int, channels_first: bool = False) -> NormOp:
     function = functools.partial(lax.group_norm, groups=groups, channels_first=channels_first)
-    return Op(function, shape[1 if channels_first else -1])
+    return NormOp(function, shape[1 if channels_first else -1])
 
 
-def group_norm(module: Any, x: Any) -> Op | None:
+def group_norm(module: Any, x: Any) -> NormOp | None:
     shape, groups, size = _shape(x), module.num_groups, module.group_size
     others, reduced = set(range(1, len(shape))), module.reduction_axes
     if not others or (reduced is not None and _axes(reduced, len(shape)) != others):
@@ -53,7 +53,7 @@ def group_norm(module: Any, x: Any) -> Op | None:
     return _grouped(shape, groups)
 
 
-def instance_norm(module: Any, x: Any) -> Op | None:
+def instance_norm(module: Any, x: Any) -> NormOp | None:
     shape = _shape(x)
     features = _axes(module.feature_axes, len(shape))
     if len(shape) < 2 or 0 in shape[1:2] * (features == {1}) + shape[-1:]:
@@ -63,14 +63,14 @@ def instance_norm(module: Any, x: Any) -> Op | None:
     return _grouped(shape, shape[1], channels_first=True) if features == {1} else None
 
 
-def layer_norm(module: Any, x: Any) -> Op | None:
+def layer_norm(module: Any, x: Any) -> NormOp | None:
     shape = _shape(x)
     rank = len(shape)
     reduced, features = _axes(module.reduction_axes, rank), _axes(module.feature_axes, rank)
     if len(features) != 1 or not 0 <= (axis := min(features)) < rank:
         return None
     if reduced == features:
-        return Op(functools.partial(lax.layer_norm, axis=axis - rank), shape[axis])
+        return NormOp(functools.partial(lax.layer_norm, axis=axis - rank), shape[axis])
     if reduced == set(range(1, rank)) and axis in reduced & {1, rank - 1}:
         return _grouped(shape, 1, channels_first=axis != rank - 1)
     return None
@@ -82,7 +82,7 @@ def serves(module: Any, x: Any, mask: Any) -> bool:
     return mask is None and module.axis_name is None and not is_complex
 
 
-def run(module: Any, op: Op, x: Any, scale: Any, bias: Any, residual: Any) -> Any:
+def run(module: Any, op: NormOp, x: Any, scale: Any, bias: Any, residual: Any) -> Any:
     """`x`, `scale` and `bias` have been promoted."""
     if residual is not None and module.dtype is not None:
         residual = like(residual, jnp.asarray(data_of(residual), data_of(x).dtype))

@@ -1,10 +1,10 @@
 """Derivatives of a convolution, as three bilinear primitives that transpose into each other.
 
-All three are faces of one form, T(x, w, dy) = <conv(x, w), dy>:
+Each is the derivative of T(x, w, dy) = <conv(x, w), dy> with respect to one variable, its `wrt`:
 
     forward(x, w) = dT/d(dy)    input_grad(dy, w) = dT/dx    kernel_grad(x, dy) = dT/dw
 
-so the transpose of one face, in one of its operands, is that operand's own face. After its
+So transposing any of them in an operand gives the primitive whose `wrt` is that operand. After its
 two operands each takes the batch's sizes, if it is ragged; then forward takes its epilogue's
 bias and residual.
 """
@@ -28,7 +28,7 @@ OPERANDS = {"dy": ("x", "w"), "x": ("dy", "w"), "w": ("x", "dy")}
 
 @dataclasses.dataclass(frozen=True)
 class Convolution:
-    """The three faces, and what their derivatives need.
+    """A convolution's three primitives, and what their derivatives need.
 
     Attributes:
       activation: the activation as a primitive of its own.
@@ -44,28 +44,28 @@ class Convolution:
     output_rows: Callable[..., jax.Array] | None = None
 
     def define_derivatives(self) -> None:
-        for face, primitive in self._faces.items():
-            if face == "dy":
+        for wrt, primitive in self._primitives.items():
+            if wrt == "dy":
                 ad.primitive_jvps[primitive] = self._forward_jvp
             else:
-                define_jvp(primitive, functools.partial(self._product_rule, face))
-            ad.primitive_transposes[primitive] = functools.partial(self._transpose, face)
+                define_jvp(primitive, functools.partial(self._product_rule, wrt))
+            ad.primitive_transposes[primitive] = functools.partial(self._transpose, wrt)
             remat.count_as_convolution(primitive)
 
     @property
-    def _faces(self) -> dict[str, Primitive]:
+    def _primitives(self) -> dict[str, Primitive]:
         return {"dy": self.forward, "x": self.input_grad, "w": self.kernel_grad}
 
     def _sizes(self, operands: Sequence[Any], params: dict[str, Any]) -> Sequence[Any]:
         return operands[2 : 2 + params["geometry"].rank] if self.output_rows else ()
 
-    def bind(self, face: str, *operands: Any, **params: Any) -> Any:
-        plain = {"epilogue": Epilogue()} if face == "dy" else {}
-        return self._faces[face].bind(*operands, **params, **plain)[0]
+    def bind(self, wrt: str, *operands: Any, **params: Any) -> Any:
+        plain = {"epilogue": Epilogue()} if wrt == "dy" else {}
+        return self._primitives[wrt].bind(*operands, **params, **plain)[0]
 
     def _product_rule(
         self,
-        face: str,
+        wrt: str,
         result: Any,
         operands: Sequence[Any],
         tangents: Sequence[Any],
@@ -73,7 +73,7 @@ class Convolution:
     ) -> Any:
         (a, b), (da, db) = operands[:2], tangents[:2]
         pairs = [(da, b)] * (not is_zero(da)) + [(a, db)] * (not is_zero(db))
-        terms = [self.bind(face, *pair, *self._sizes(operands, params), **params) for pair in pairs]
+        terms = [self.bind(wrt, *pair, *self._sizes(operands, params), **params) for pair in pairs]
         return total(terms) if terms else jnp.zeros_like(result)
 
     def _forward_jvp(
@@ -119,7 +119,7 @@ class Convolution:
 
     def _transpose(
         self,
-        face: str,
+        wrt: str,
         cotangents: Sequence[Any],
         *operands: Any,
         epilogue: Epilogue | None = None,
@@ -133,8 +133,8 @@ class Convolution:
                 "activation; use jax.vjp to transpose anything else."
             )
         if not is_zero(cotangents[0]):
-            values = {face: cotangents[0], **dict(zip(OPERANDS[face], operands, strict=False))}
-            wanted = OPERANDS[face][unknown[0]]
+            values = {wrt: cotangents[0], **dict(zip(OPERANDS[wrt], operands, strict=False))}
+            wanted = OPERANDS[wrt][unknown[0]]
             pair = (values[name] for name in OPERANDS[wanted])
             found[unknown[0]] = self.bind(wanted, *pair, *self._sizes(operands, params), **params)
         return found

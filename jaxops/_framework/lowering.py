@@ -83,7 +83,7 @@ def as_handled(
     return retyped(operands), retyped(results)
 
 
-def restated(
+def decomposition(
     primitive: Primitive, declaration: Declaration, platform: str, params: Mapping[str, Any]
 ) -> Callable[..., list[jax.Array]] | None:
     """The function that stands for an equation whose form the platform does not take."""
@@ -143,7 +143,7 @@ def _lower(
     if platform is None:
         platforms = ctx.platforms or ctx.module_context.platforms
         platform = " or ".join(p for p in platforms if p not in native.BACKENDS)
-    if other := restated(
+    if other := decomposition(
         primitive, declaration, platform, {**params, "implementation": implementation}
     ):
         function = other

@@ -10,7 +10,12 @@ import numpy as np
 from jaxops._framework import custom_call, planning
 from jaxops._framework.declaration import BATCH, Declaration, Role
 from jaxops._framework.factory import DECLARATIONS
-from jaxops._framework.lowering import as_handled, restated, why_not_native, why_xla_is_preferred
+from jaxops._framework.lowering import (
+    as_handled,
+    decomposition,
+    why_not_native,
+    why_xla_is_preferred,
+)
 from jaxops._graph.function import Decline, Function
 from jaxops._graph.tagging import is_accelerated, tagged
 from jaxops._jax.core import Jaxpr, JaxprEqn, ShapedArray, Var, dce_jaxpr, jaxprs_in_params, type_of
@@ -91,7 +96,7 @@ class _Explainer:
 
     def _ours(self, equation: JaxprEqn) -> Iterator[Step]:
         declaration = DECLARATIONS[equation.primitive]
-        if other := restated(equation.primitive, declaration, self.platform, equation.params):
+        if other := decomposition(equation.primitive, declaration, self.platform, equation.params):
             yield from self._in_place_of(equation, other)
             return
         operands, results = (_types(avals, ensemble=True) for avals in _avals(equation))

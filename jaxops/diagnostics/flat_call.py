@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops.dropin.isolation.ambient import Ambient
+from jaxops.dropin.isolation.framework_state import FrameworkState
 from jaxops.dropin.isolation.objects import is_instance
 from jaxops.dropin.isolation.snapshot import Snapshot
 from jaxops.dropin.isolation.updates import changes_in
@@ -28,7 +28,7 @@ def over_arrays(
     """`f` as a function of only the arrays among its arguments, and those."""
     if not callable(f):
         raise TypeError(f"{op}: f is a {type(f).__name__}; pass the function, then its inputs.")
-    ambient = Ambient()
+    ambient = FrameworkState()
     snapshot = Snapshot((f, args, kwargs), ambient.objects, once=True)
 
     def of_arrays(*arrays: Any) -> list[Any]:

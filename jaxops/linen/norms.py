@@ -34,14 +34,14 @@ def narrowed(y: Batch, dtype: jnp.dtype, computed: jnp.dtype) -> Batch:
     return y if computed == dtype else like(y, data_of(y).astype(dtype))
 
 
-class _Fused(nn.Module):
+class _LinenNorm(nn.Module):
     """Comes before one of Flax's norms among a class's bases."""
 
     activation: ActivationLike = None
     implementation: Implementation = None
 
     @nn.nowrap
-    def _op(self, x: Batch) -> layer.Op | None:
+    def _op(self, x: Batch) -> layer.NormOp | None:
         raise NotImplementedError
 
     @nn.compact
@@ -62,35 +62,35 @@ class _Fused(nn.Module):
         return narrowed(layer.run(self, op, x, scale, bias, residual), dtype, x.dtype)
 
 
-class GroupNorm(_Fused, nn.GroupNorm):  # type: ignore[misc]
+class GroupNorm(_LinenNorm, nn.GroupNorm):  # type: ignore[misc]
     """`flax.linen.GroupNorm` on `jaxops.group_norm`, with the same parameters.
 
     It takes Flax's arguments, and the op's `activation` and `implementation`.
     """
 
     @nn.nowrap
-    def _op(self, x: Batch) -> layer.Op | None:
+    def _op(self, x: Batch) -> layer.NormOp | None:
         both = self.num_groups is not None and self.group_size is not None  # which Linen refuses
         return None if both else layer.group_norm(self, x)
 
 
-class InstanceNorm(_Fused, nn.InstanceNorm):  # type: ignore[misc]
+class InstanceNorm(_LinenNorm, nn.InstanceNorm):  # type: ignore[misc]
     """`flax.linen.InstanceNorm` on `jaxops.group_norm`, with the same parameters.
 
     It takes Flax's arguments, and the op's `activation` and `implementation`.
     """
 
     @nn.nowrap
-    def _op(self, x: Batch) -> layer.Op | None:
+    def _op(self, x: Batch) -> layer.NormOp | None:
         return layer.instance_norm(self, x)
 
 
-class LayerNorm(_Fused, nn.LayerNorm):  # type: ignore[misc]
+class LayerNorm(_LinenNorm, nn.LayerNorm):  # type: ignore[misc]
     """`flax.linen.LayerNorm` on `jaxops.layer_norm`, with the same parameters.
 
     It takes Flax's arguments, and the op's `activation` and `implementation`.
     """
 
     @nn.nowrap
-    def _op(self, x: Batch) -> layer.Op | None:
+    def _op(self, x: Batch) -> layer.NormOp | None:
         return layer.layer_norm(self, x)

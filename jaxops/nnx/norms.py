@@ -14,7 +14,7 @@ from jaxops._flax.batch_norm import data_of, like
 from jaxops.lod import LoDTensor
 
 
-class _Fused(nnx.Module):
+class _NnxNorm(nnx.Module):
     """Comes before one of Flax's norms among a class's bases."""
 
     scale: Any
@@ -33,7 +33,7 @@ class _Fused(nnx.Module):
         self.activation = activation
         self.implementation = implementation
 
-    def _op(self, x: Batch) -> layer.Op | None:
+    def _op(self, x: Batch) -> layer.NormOp | None:
         raise NotImplementedError
 
     def __call__(
@@ -53,7 +53,7 @@ class _Fused(nnx.Module):
         return layer.run(self, op, like(x, data), scale, bias, residual)
 
 
-class GroupNorm(_Fused, nnx.GroupNorm):  # type: ignore[misc]
+class GroupNorm(_NnxNorm, nnx.GroupNorm):  # type: ignore[misc]
     """`flax.nnx.GroupNorm` on `jaxops.group_norm`, with the same parameters.
 
     >>> norm = GroupNorm(16, num_groups=4, activation="silu", rngs=nnx.Rngs(0))
@@ -67,7 +67,7 @@ class GroupNorm(_Fused, nnx.GroupNorm):  # type: ignore[misc]
     _op = layer.group_norm
 
 
-class InstanceNorm(_Fused, nnx.InstanceNorm):  # type: ignore[misc]
+class InstanceNorm(_NnxNorm, nnx.InstanceNorm):  # type: ignore[misc]
     """`flax.nnx.InstanceNorm` on `jaxops.group_norm`, with the same parameters.
 
     It takes Flax's arguments, and the op's `activation` and `implementation`.
@@ -76,7 +76,7 @@ class InstanceNorm(_Fused, nnx.InstanceNorm):  # type: ignore[misc]
     _op = layer.instance_norm
 
 
-class LayerNorm(_Fused, nnx.LayerNorm):  # type: ignore[misc]
+class LayerNorm(_NnxNorm, nnx.LayerNorm):  # type: ignore[misc]
     """`flax.nnx.LayerNorm` on `jaxops.layer_norm`, with the same parameters.
 
     It takes Flax's arguments, and the op's `activation` and `implementation`.

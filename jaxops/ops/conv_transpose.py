@@ -152,10 +152,11 @@ def _safe_capacity(x: LoDTensor, growths: Sequence[_Growth], bound: pixels.MaxSi
         return math.prod(n * s + e for n, s, e in zip(size, strides, extras, strict=True))
 
     # For its pixels the smallest image gains most, and in all the largest one does.
-    largest, cell = x.max_size or (x.capacity,) * x.rank, math.prod(strides)
+    largest, total_stride = x.max_size or (x.capacity,) * x.rank, math.prod(strides)
     rows = min(
         x.capacity * most((1,) * x.rank),
-        x.capacity * cell + x.batch_size * (most(largest) - math.prod(largest) * cell),
+        x.capacity * total_stride
+        + x.batch_size * (most(largest) - math.prod(largest) * total_stride),
     )
     return rows if bound is None else min(rows, x.batch_size * math.prod(bound))
 

@@ -140,6 +140,6 @@ def avg_pool(
 def sum_pool(
     x: Batch, window: PerAxis, strides: PerAxis, padding: Padding, *, capacity: int | None = None
 ) -> Batch:
-    """The sum under each window, on bare primitives. An average times a size would spoil counts."""
+    """The sum under each window, on bare primitives. An average times a size would round counts."""
     arguments = x, window, strides, padding, False, False, capacity, None
     return _pool(BARE, "sum_pool", *arguments, primitive=avg_pool_p, sums=True)

@@ -2,8 +2,8 @@
 
     left (E, capacity, T * D)      right (E, capacity, D)      out (E, output capacity, T)
 
-They are the faces of one trilinear form, as a convolution's are. Each takes the other two faces'
-arrays, then left's sizes, then right's.
+As for a convolution, each is one trilinear form's derivative with respect to an array, its `wrt`.
+It takes the other two arrays, then left's sizes, then right's.
 """
 
 import functools
@@ -23,21 +23,21 @@ from jaxops.reference import match_matrix as reference
 _OPERANDS = {"out": ("left", "right"), "left": ("out", "right"), "right": ("left", "out")}
 
 
-def _results(face: str, first: Shaped, *_: Shaped, matching: Matching) -> Results:
+def _results(wrt: str, first: Shaped, *_: Shaped, matching: Matching) -> Results:
     rows, channels = {
         "out": (matching.output_capacity, matching.channels),
         "left": (matching.left.capacity, matching.channels * matching.depth),
         "right": (matching.right.capacity, matching.depth),
-    }[face]
+    }[wrt]
     return [(first.shape[0], rows, channels)]
 
 
-_FACES = {
-    face: declare(
+_PRIMITIVES = {
+    wrt: declare(
         name=name,
-        op="match_matrix" if face == "out" else f"match_matrix_{face}",
-        direction="forward" if face == "out" else "gradient",
-        results=functools.partial(_results, face),
+        op="match_matrix" if wrt == "out" else f"match_matrix_{wrt}",
+        direction="forward" if wrt == "out" else "gradient",
+        results=functools.partial(_results, wrt),
         roles=lambda matching: ([WHOLE] * (2 + matching.left.rank + matching.right.rank), [WHOLE]),
         twin=twin,
         attributes=lambda matching: {
@@ -46,41 +46,41 @@ _FACES = {
         },
         types={"cpu": ("float32", "float64")},
     )
-    for face, name, twin in (
+    for wrt, name, twin in (
         ("out", "match_matrix", reference.forward),
         ("left", "match_matrix_left_grad", reference.left_gradient),
         ("right", "match_matrix_right_grad", reference.right_gradient),
     )
 }
-match_matrix_p = _FACES["out"]
+match_matrix_p = _PRIMITIVES["out"]
 
 
 def _tangent(
-    face: str,
+    wrt: str,
     _: jax.Array,
     operands: Sequence[jax.Array],
     tangents: Sequence[Tangent],
     **params: Any,
 ) -> jax.Array:
     def along(i: int) -> jax.Array:
-        return _FACES[face].bind(*operands[:i], tangents[i], *operands[i + 1 :], **params)[0]
+        return _PRIMITIVES[wrt].bind(*operands[:i], tangents[i], *operands[i + 1 :], **params)[0]
 
     return total([along(i) for i in range(2) if not is_zero(tangents[i])])
 
 
 def _transpose(
-    face: str, cotangents: Sequence[Tangent], *operands: Operand, **params: Any
+    wrt: str, cotangents: Sequence[Tangent], *operands: Operand, **params: Any
 ) -> list[jax.Array | None]:
-    known = dict(zip((face, *_OPERANDS[face]), (*cotangents, *operands[:2]), strict=True))
+    known = dict(zip((wrt, *_OPERANDS[wrt]), (*cotangents, *operands[:2]), strict=True))
 
     def cotangent(name: str) -> jax.Array | None:
-        if is_zero(known[face]) or not ad.is_undefined_primal(known[name]):
+        if is_zero(known[wrt]) or not ad.is_undefined_primal(known[name]):
             return None
-        return _FACES[name].bind(*map(known.get, _OPERANDS[name]), *operands[2:], **params)[0]
+        return _PRIMITIVES[name].bind(*map(known.get, _OPERANDS[name]), *operands[2:], **params)[0]
 
-    return [*map(cotangent, _OPERANDS[face]), *[None] * len(operands[2:])]
+    return [*map(cotangent, _OPERANDS[wrt]), *[None] * len(operands[2:])]
 
 
-for _face, _primitive in _FACES.items():
+for _face, _primitive in _PRIMITIVES.items():
     define_jvp(_primitive, functools.partial(_tangent, _face))
     ad.primitive_transposes[_primitive] = functools.partial(_transpose, _face)

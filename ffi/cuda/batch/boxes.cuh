@@ -1,5 +1,5 @@
-// For ops in which each target pixel gathers a box of source pixels: pooling, resizing and their
-// transposes. No two threads write one value.
+// The loop shared by pooling, resizing and their transposes, in which each output pixel gathers a
+// box of input pixels. No two threads write one value.
 #pragma once
 
 #include "ffi/cuda/batch/chunks.cuh"

@@ -1,5 +1,5 @@
-// Divides one side of a list of images among blocks. A block takes a chunk of one image's rows, and
-// a tile of channels, so the work is even however the sizes differ.
+// Divides a batch's input or output pixels among thread blocks. A block takes a chunk of one
+// image's rows, and a tile of channels, so the work is even however the sizes differ.
 //
 // An image's chunks are numbered from start / rows_in_chunk + image, which leaves room for all of
 // those before it. So they need no table, and at most one number for each image goes unused.

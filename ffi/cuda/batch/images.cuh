@@ -1,5 +1,5 @@
-// A batch as a list of images, on both sides of an op. A ragged batch's list is made on the device,
-// in one launch, so sizes never travel to the host.
+// The offset and size of each image in an op's input and output. A ragged batch's list is made on
+// the device, in one launch, so sizes never travel to the host.
 #pragma once
 
 #include "ffi/common/ragged.h"

@@ -1,4 +1,4 @@
-// One direction of one convolution, with cuDNN's algorithms for it.
+// A convolution or one of its gradients, with cuDNN's algorithms for it.
 #pragma once
 
 #include <atomic>

@@ -1,4 +1,4 @@
-// What the three directions of ragged convolution choose and prepare in the same way.
+// Chooses the kernel and tile size of a ragged convolution or its gradients, and prepares the call.
 #pragma once
 
 #include "ffi/common/calls/var_conv.h"

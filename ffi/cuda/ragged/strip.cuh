@@ -1,3 +1,5 @@
+// Lets a ragged convolution load its input once for all the taps along the width.
+//
 // Where a line of the output is as wide as its input's, the next tap along the width reads what
 // the next slot did. A tile then fetches one strip of rows, a little longer than itself, for all
 // of those taps. A tap that falls off the end of its own line is masked.

@@ -1,4 +1,4 @@
-// How an op presents itself to the module.
+// The interface through which a CUDA op registers its FFI target with the Python module.
 #pragma once
 
 #include <cuda_runtime_api.h>

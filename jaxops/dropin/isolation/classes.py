@@ -7,29 +7,29 @@ from typing import Any
 
 import jax
 
-from jaxops.dropin.isolation.graph import Graph
-from jaxops.dropin.isolation.objects import is_users_file, package_of
+from jaxops.dropin.isolation.graph import ObjectGraph
+from jaxops.dropin.isolation.objects import is_user_file, package_of
 
 Members = dict[type, dict[str, Any]]
 
 _CONSTRUCTORS = "__new__", "__init__", "__post_init__"
 
 
-def _is_users(kind: type) -> bool:
+def _is_user_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", "") or ""
-    return package_of(kind) not in ("jaxops", *sys.stdlib_module_names) and is_users_file(file)
+    return package_of(kind) not in ("jaxops", *sys.stdlib_module_names) and is_user_file(file)
 
 
 def members_with_layers(kind: type) -> dict[str, Any]:
     """The methods and attributes of the user's class, inherited too, that lead to a layer."""
     owners = {name: base for base in reversed(kind.__mro__) for name in vars(base)}
-    users = set(filter(_is_users, kind.__mro__))
+    users = set(filter(_is_user_class, kind.__mro__))
     members = {
         name: vars(owner)[name]
         for name, owner in owners.items()
         if owner in users and name not in _CONSTRUCTORS
     }
-    graph = Graph(members)
+    graph = ObjectGraph(members)
     found = graph.leading_to(graph.layers())
     return {name: member for name, member in members.items() if id(member) in found}
 

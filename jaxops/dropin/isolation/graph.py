@@ -11,7 +11,7 @@ import numpy as np
 from jaxops._jax.core import Tracer
 from jaxops.dropin.isolation.objects import Contents, contents_of, is_instance
 
-_ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
+_SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes))
 # A larger integer may stand for an object, as in the tables of `nnx.cached_partial`.
 _MIN_ID = 1 << 20
 
@@ -31,7 +31,7 @@ def is_trace_state(value: Any) -> bool:
     return is_instance(value, "flax.nnx.tracers", "TraceState")
 
 
-class Graph:
+class ObjectGraph:
     """Everything is by `id`. It does not look into the `excluded` objects.
 
     Attributes:
@@ -55,7 +55,7 @@ class Graph:
                 if not is_array(value) and (contents := contents_of(value)):
                     stack.append((value, contents))
                     for part in contents.parts():
-                        if type(part) not in _ATOMS:
+                        if type(part) not in _SCALARS:
                             self.holders[id(part)].append(id(value))
                             stack.append((part, None))
                         elif type(part) is int and part > _MIN_ID:

@@ -75,7 +75,7 @@ def package_of(value: Any) -> str:
     return str(value.__module__).partition(".")[0]
 
 
-def is_users_file(path: str) -> bool:
+def is_user_file(path: str) -> bool:
     return not path.startswith((*_INSTALLED, "<frozen"))
 
 
@@ -84,7 +84,7 @@ def is_instance(value: Any, module: str, name: str) -> bool:
     return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
 
 
-def _base(value: Any) -> Any:
+def _builtin_base(value: Any) -> Any:
     return next(kind for kind in type(value).__mro__ if kind.__flags__ & _NOT_WRITTEN_IN_PYTHON)
 
 
@@ -100,7 +100,7 @@ def _global_names(code: types.CodeType) -> tuple[str, ...]:
 def _has_own_globals(f: types.FunctionType) -> bool:
     """A library's global variables hold no weights."""
     ours = str(f.__globals__.get("__name__")).partition(".")[0] == "jaxops"
-    return not ours and is_users_file(f.__code__.co_filename)
+    return not ours and is_user_file(f.__code__.co_filename)
 
 
 def _descriptors(value: Any) -> Iterator[Any]:
@@ -127,7 +127,7 @@ def _fields(value: Any) -> dict[Any, Any]:
     return fields
 
 
-def _made_from(value: Any) -> tuple[Any, ...] | None:
+def _constructor_arguments(value: Any) -> tuple[Any, ...] | None:
     """For an object that cannot change."""
     kind = type(value)
     if kind in (tuple, frozenset) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
@@ -141,7 +141,7 @@ def _made_from(value: Any) -> tuple[Any, ...] | None:
     return (value(),) if kind is weakref.ref else None
 
 
-def _is_fillable(value: Any) -> bool:
+def _is_copyable(value: Any) -> bool:
     kind = type(value)
     if hasattr(kind, "__del__") or issubclass(kind, Opaque | enum.Enum):
         return False
@@ -149,16 +149,19 @@ def _is_fillable(value: Any) -> bool:
         # Of JAX's objects, only those that wrap a function hold anything of the user's.
         wraps = kind is jitted.JITTED or issubclass(kind, functools.partial)
         return wraps or (callable(value) and "fun" in _attributes(value))
-    return package_of(kind) not in _SERVICES and _base(value) in (*_FILLABLE, types.CellType)
+    return package_of(kind) not in _SERVICES and _builtin_base(value) in (
+        *_FILLABLE,
+        types.CellType,
+    )
 
 
 def contents_of(value: Any) -> Contents | None:
     """None for what cannot be copied, such as a class, a Python module, a lock or a file."""
-    if (fixed := _made_from(value)) is not None:
+    if (fixed := _constructor_arguments(value)) is not None:
         return Contents({}, fixed=fixed)
-    if not _is_fillable(value):
+    if not _is_copyable(value):
         return None
-    fields, base = _fields(value), _base(value)
+    fields, base = _fields(value), _builtin_base(value)
     if base is types.FunctionType:
         names = _global_names(value.__code__) if _has_own_globals(value) else ()
         found = {name: value.__globals__[name] for name in names if name in value.__globals__}
@@ -166,42 +169,42 @@ def contents_of(value: Any) -> Contents | None:
     if type(value) is jitted.JITTED:
         return Contents(fields, fixed=jitted.parts_of(value))
     if base is functools.partial:
-        state = _base(value).__reduce__(value)[2]
+        state = _builtin_base(value).__reduce__(value)[2]
         return Contents(fields, items=state[:3])  # the function, its arguments and its keywords
     if base in _MAPPINGS:
         return Contents(fields, tuple(base.keys(value)), tuple(base.values(value)))
     return Contents(fields, items=tuple(base.__iter__(value)) if base in CONTAINERS else ())
 
 
-def blank_like(value: Any, fixed: tuple[Any, ...], namespaces: dict[int, Any]) -> Any:
+def empty_like(value: Any, fixed: tuple[Any, ...], namespaces: dict[int, Any]) -> Any:
     """To be filled in. `namespaces` keeps the globals, so that a module's functions share them."""
-    kind, base = type(value), _base(value)
+    kind, base = type(value), _builtin_base(value)
     if kind is types.FunctionType:
         names = value.__globals__
         if _has_own_globals(value):
             special = {name: names[name] for name in list(names) if name.startswith("__")}
             names = namespaces.setdefault(id(names), _Globals(special))
-        twin = types.FunctionType(value.__code__, names, value.__name__, None, fixed)
-        return functools.update_wrapper(twin, value, updated=())
+        clone = types.FunctionType(value.__code__, names, value.__name__, None, fixed)
+        return functools.update_wrapper(clone, value, updated=())
     if kind in (types.MethodType, types.MappingProxyType, weakref.ref):
         return kind(*fixed)
     if kind is jitted.JITTED:
         return jitted.with_parts(value, fixed)
     if fixed:
         return getattr(fixed[0], value.__name__)
-    twin = base.__new__(kind, print) if base is functools.partial else base.__new__(kind)
+    clone = base.__new__(kind, print) if base is functools.partial else base.__new__(kind)
     if base is collections.deque:
-        base.__init__(twin, (), value.maxlen)
-    return twin
+        base.__init__(clone, (), value.maxlen)
+    return clone
 
 
 def fill(value: Any, contents: Contents) -> None:
     """In place of what it holds now."""
-    base, pairs = _base(value), zip(contents.keys, contents.items, strict=False)
+    base, pairs = _builtin_base(value), zip(contents.keys, contents.items, strict=False)
     if base is types.FunctionType:
         value.__globals__.update(pairs)
     elif base is functools.partial:
-        _base(value).__setstate__(value, (*contents.items, None))
+        _builtin_base(value).__setstate__(value, (*contents.items, None))
     elif base in _MAPPINGS:
         base.clear(value)
         for key, item in pairs:

@@ -14,23 +14,23 @@ import numpy as np
 
 from jaxops._jax.core import eval_context
 from jaxops.dropin.isolation import classes
-from jaxops.dropin.isolation.graph import Graph, is_array, is_trace_state, is_tracer
+from jaxops.dropin.isolation.graph import ObjectGraph, is_array, is_trace_state, is_tracer
 from jaxops.dropin.isolation.objects import (
     CONTAINERS,
     Contents,
     Opaque,
-    blank_like,
     contents_of,
+    empty_like,
     fill,
     is_instance,
     package_of,
 )
 
-_LIBRARIES = "flax", "haiku", "keras"
+_FRAMEWORKS = "flax", "haiku", "keras"
 
 
-def _is_librarys(value: Any) -> bool:
-    return any(package_of(kind) in _LIBRARIES for kind in type(value).__mro__)
+def _is_framework_object(value: Any) -> bool:
+    return any(package_of(kind) in _FRAMEWORKS for kind in type(value).__mro__)
 
 
 def _read(reference: Any) -> jax.Array:
@@ -66,7 +66,7 @@ class Snapshot(Opaque):
             members = members | found
 
     def _record(self, roots: tuple[Any, classes.Members]) -> None:
-        self._roots, self._graph = roots, Graph(roots, self._excluded)
+        self._roots, self._graph = roots, ObjectGraph(roots, self._excluded)
         graph = self._graph
         stateful = graph.stateful() | {k for k, v in graph.values.items() if type(v) in roots[1]}
         self._copied = graph.leading_to(stateful | self._internals(stateful))
@@ -74,7 +74,7 @@ class Snapshot(Opaque):
     def _internals(self, stateful: set[int]) -> set[int]:
         """A library's layer is copied whole, or the two would share their bookkeeping."""
         values, contents = self._graph.values, self._graph.contents
-        found, waiting = set(), [key for key in stateful if _is_librarys(values[key])]
+        found, waiting = set(), [key for key in stateful if _is_framework_object(values[key])]
         while waiting:
             if (key := waiting.pop()) not in found and key in contents:
                 found.add(key)
@@ -82,7 +82,11 @@ class Snapshot(Opaque):
                     id(part)
                     for part in contents[key].parts()
                     if issubclass(type(part), (*CONTAINERS, tuple))
-                    or (id(part) in contents and contents[id(part)].fields and _is_librarys(part))
+                    or (
+                        id(part) in contents
+                        and contents[id(part)].fields
+                        and _is_framework_object(part)
+                    )
                 )
         return found
 
@@ -91,24 +95,24 @@ class Snapshot(Opaque):
         values, namespaces = self._graph.values, dict[int, Any]()
         made = {key: contents for key, contents in self._graph.contents.items() if key in chosen}
 
-        def twin(part: Any) -> Any:
+        def clone(part: Any) -> Any:
             """Blank at first, so that cycles do no harm."""
             if type(part) is int and part in made:
-                return id(twin(values[part]))
+                return id(clone(values[part]))
             if id(part) in made and id(part) not in memo:
-                fixed = {id(each): twin(each) for each in made[id(part)].fixed}
+                fixed = {id(each): clone(each) for each in made[id(part)].fixed}
                 if issubclass(type(part), tuple | frozenset):
                     memo[id(part)] = copy.deepcopy(part, fixed)
                 else:
                     made_from = tuple(fixed[id(each)] for each in made[id(part)].fixed)
-                    memo[id(part)] = blank_like(part, made_from, namespaces)
+                    memo[id(part)] = empty_like(part, made_from, namespaces)
             return memo.get(id(part), part)
 
         for key, contents in made.items():
-            if is_trace_state(blank := twin(values[key])):
+            if is_trace_state(blank := clone(values[key])):
                 blank.__init__()
             else:
-                fill(blank, contents.mapped(twin))
+                fill(blank, contents.mapped(clone))
         return memo
 
     def detached(self, copy_array: Callable[[Any], Any]) -> "Snapshot":
@@ -132,7 +136,7 @@ class Snapshot(Opaque):
                 yield Copy(graph, memo, root, references)
         finally:
             for key, now in list(graph.changed(plain - chosen)):
-                if any(map(is_tracer, Graph(now.parts(), graph.values).values.values())):
+                if any(map(is_tracer, ObjectGraph(now.parts(), graph.values).values.values())):
                     fill(graph.values[key], graph.contents[key])
                 elif not self._once:
                     graph.contents[key] = now
@@ -142,16 +146,16 @@ class Copy:
     """`root` is the copy of what the snapshot was taken of. `references` are the `Ref`s' values."""
 
     def __init__(
-        self, graph: Graph, memo: dict[int, Any], root: Any, references: dict[int, Any]
+        self, graph: ObjectGraph, memo: dict[int, Any], root: Any, references: dict[int, Any]
     ) -> None:
         self.root, self._graph = root, graph
         self._references = {key: (memo[key], value) for key, value in references.items()}
-        twins = {key: memo.get(key, graph.values[key]) for key in graph.contents}
-        self._before = {key: (twin, contents_of(twin)) for key, twin in twins.items()}
-        self._known = set(map(id, twins.values()))
+        clones = {key: memo.get(key, graph.values[key]) for key in graph.contents}
+        self._before = {key: (clone, contents_of(clone)) for key, clone in clones.items()}
+        self._known = set(map(id, clones.values()))
 
     def objects(self) -> Iterator[Any]:
-        return (twin for twin, _ in self._before.values())
+        return (clone for clone, _ in self._before.values())
 
     def _layer(self, key: int) -> Any:
         """The nearest callable object that holds it, if there is one."""
@@ -183,15 +187,15 @@ class Copy:
 
     def changes(self) -> list[Change]:
         found = [
-            Change(self._layer(key), twin, old, twin[...])
-            for key, (twin, old) in self._references.items()
+            Change(self._layer(key), clone, old, clone[...])
+            for key, (clone, old) in self._references.items()
         ]
-        for key, (twin, before) in self._before.items():
-            now = contents_of(twin)
+        for key, (clone, before) in self._before.items():
+            now = contents_of(clone)
             if before and now and not now.is_same(before):
                 old = self._arrays_in(before, now)
                 found += (
-                    Change(self._layer(key), twin, old.get(path), new)
+                    Change(self._layer(key), clone, old.get(path), new)
                     for path, new in self._arrays_in(now, before).items()
                     if new is not old.get(path)
                 )

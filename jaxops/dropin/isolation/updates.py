@@ -71,7 +71,7 @@ def changes_in(copy: Copy) -> list[Change]:
     return [c for c in copy.changes() if id(c.holder) not in losses and is_tracer(c.new)]
 
 
-class _Analysis:
+class _Dependencies:
     def __init__(self, traced: ClosedJaxpr) -> None:
         self._jaxpr = jaxpr = traced.jaxpr
         self._inputs = [*jaxpr.constvars, *jaxpr.invars]
@@ -143,7 +143,7 @@ def trace(
         update = f"makes the weights of a {built[0]} that is not built yet" if built else None
         return Traced(closed, structure, update, None)
 
-    analysis = _Analysis(traced)
+    analysis = _Dependencies(traced)
     read = set(analysis.sliced([*results, *news])[1])
     needed = set(analysis.sliced(results)[1])
     seeds = *keys, *(old for old, write in zip(olds, writes, strict=True) if write.is_draw)

@@ -174,4 +174,4 @@ class BatchArguments:
             return batch.value(leaf, shape)
         grid = batch.grid(shape)
         data = zero_unless(grid.real, resize_rows(leaf.data, grid.bounds.capacity))
-        return Value(data.reshape(len(data), *symbols.cell(shape)), shape)
+        return Value(data.reshape(len(data), *symbols.pixel_shape(shape)), shape)

@@ -29,7 +29,7 @@ class Value:
     """One of the traced function's arrays, for all samples.
 
     Attributes:
-      data: if it `varies`, `(rows, *cell(shape))`, with a row for each pixel of each sample, or for
+      data: if it `varies`, `(rows, *pixel_shape(shape))`, with a row for each pixel of each sample, or for
         each sample if the shape has no symbolic size. Otherwise the array that all samples share.
       shape: as one sample has it.
     """
@@ -132,20 +132,20 @@ class Batch:
         return jnp.broadcast_to(jnp.asarray(value, jnp.int32), self.present.shape)
 
     def grid(self, shape: Shape) -> Grid:
-        key = self.capacities.spelling_of(symbols.spatial_sizes(shape))
+        key = self.capacities.representative(symbols.spatial_sizes(shape))
         if key not in self._grids:
             sizes = tuple(jnp.where(self.present, self.size(n), 0) for n in key)
             self._grids[key] = Grid(sizes, self.capacities.bounds_of(key), self.present)
         return self._grids[key]
 
     @functools.cached_property
-    def _stand_ins(self) -> jax.Array:
+    def _nonempty_indices(self) -> jax.Array:
         return jnp.where(self.present, jnp.arange(self.capacities.count), jnp.argmax(self.present))
 
     def value(self, data: jax.Array, shape: Shape) -> Value:
         """For data that may not be right yet at the empty samples."""
         if not symbols.spatial_axes(shape) and self.capacities.count:
-            data = data[self._stand_ins]
+            data = data[self._nonempty_indices]
         return Value(data, shape)
 
     def at_rows(self, size: Size, shape: Shape) -> jax.Array | int:

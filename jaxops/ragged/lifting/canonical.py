@@ -15,7 +15,7 @@ from jaxops.dropin.rules import padding
 from jaxops.ragged.lifting import custom_derivatives, symbols
 from jaxops.ragged.lifting.resize_calls import resizing_of
 
-# `means.py` picks out equations before they are lifted, so each jaxpr must have one form.
+# `pmean.py` picks out equations before they are lifted, so each jaxpr must have one form.
 _forms: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, Function]] = weakref.WeakKeyDictionary()
 
 
@@ -40,7 +40,7 @@ def _pad_before_window(match: Match, pad: JaxprEqn, x: Atom, fill: Atom) -> Repl
     return [padding.absorbing_pad(match.equation, pad, x, fill)]
 
 
-def form_of(jaxpr: Jaxpr, axis_name: Hashable | None) -> Function:
+def canonical_form(jaxpr: Jaxpr, axis_name: Hashable | None) -> Function:
     """Its constants are its first inputs."""
 
     def inlines(call: JaxprEqn) -> bool:
@@ -57,9 +57,9 @@ def form_of(jaxpr: Jaxpr, axis_name: Hashable | None) -> Function:
     return forms[axis_name]
 
 
-def forms_in(jaxpr: Jaxpr, axis_name: Hashable | None) -> Iterator[Function]:
+def canonical_forms_in(jaxpr: Jaxpr, axis_name: Hashable | None) -> Iterator[Function]:
     """Its own, and those of its loops' bodies and the like."""
-    yield (function := form_of(jaxpr, axis_name))
+    yield (function := canonical_form(jaxpr, axis_name))
     for equation in function.equations:
         for inner in jaxprs_in_params(equation.params):
-            yield from forms_in(inner, axis_name)
+            yield from canonical_forms_in(inner, axis_name)

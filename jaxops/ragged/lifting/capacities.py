@@ -31,7 +31,7 @@ class Side(NamedTuple):
         return max(min(longest, self.bounds.capacity) // self.unit, self.least)
 
 
-class _Line(NamedTuple):
+class _LinearBound(NamedTuple):
     """A size is at most `slope * side + excess`, and never more than `most`."""
 
     side: Side
@@ -51,7 +51,7 @@ class Capacities:
     axis_name: Hashable | None
     bounds: dict[Shape, Bounds]
     plain_divisions: Set[JaxprEqn]
-    _lines: dict[Size, _Line] = dataclasses.field(default_factory=dict)
+    _linear_bounds: dict[Size, _LinearBound] = dataclasses.field(default_factory=dict)
 
     @property
     def named_axes(self) -> list[tuple[Hashable, int]]:
@@ -66,17 +66,17 @@ class Capacities:
         tried = np.arange(self.sides[name].least, self.sides[name].most + 1)
         return [np.broadcast_to(symbols.evaluate(n, {name: tried}), tried.shape) for n in sizes]
 
-    def _line(self, size: Size) -> _Line:
-        if size not in self._lines:
+    def _linear_bound(self, size: Size) -> _LinearBound:
+        if size not in self._linear_bounds:
             (values,) = self.at_every_size(size)
             side = self.sides[symbols.names_in(size)[0]]
             lengths = side.unit * np.arange(side.least, side.most + 1)
             slope = values[-1] / lengths[-1]
             excess = max((values - slope * lengths).max(), 0)
-            self._lines[size] = _Line(side, slope, excess, int(values.max()))
-        return self._lines[size]
+            self._linear_bounds[size] = _LinearBound(side, slope, excess, int(values.max()))
+        return self._linear_bounds[size]
 
-    def _rows(self, lines: list[_Line]) -> int:
+    def _rows(self, lines: list[_LinearBound]) -> int:
         """Multiplies the lines out. Over the batch, no product of sides sums past the capacity."""
         capacity, rows = lines[0].side.bounds.capacity, 0.0
         for sloped in itertools.product((False, True), repeat=len(lines)):
@@ -86,7 +86,7 @@ class Capacities:
             rows += math.prod(factors) * (min(total, capacity) if sides else total)
         return min(round(rows), self.count * math.prod(line.most for line in lines))
 
-    def spelling_of(self, sizes: Shape) -> Shape:
+    def representative(self, sizes: Shape) -> Shape:
         """Formulas can be equal and yet hash apart. The first to come stands for them all."""
         return (
             sizes if sizes in self.bounds else next((s for s in self.bounds if s == sizes), sizes)
@@ -95,9 +95,9 @@ class Capacities:
     def bounds_of(self, sizes: Shape) -> Bounds:
         if not sizes:
             return Bounds(self.count)
-        sizes = self.spelling_of(sizes)
+        sizes = self.representative(sizes)
         if sizes not in self.bounds:
-            lines = list(map(self._line, sizes))
+            lines = list(map(self._linear_bound, sizes))
             sides = {line.side for line in lines}
             if len(sides) < len(lines) or len({side.argument for side in sides}) > 1:
                 raise Declined(

@@ -76,7 +76,7 @@ class Domain:
             points = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))
         return points[self.holds(points)]
 
-    def breaking(self, guards: Iterable[Guard], near: np.ndarray) -> np.ndarray:
+    def violating(self, guards: Iterable[Guard], near: np.ndarray) -> np.ndarray:
         """Points at which one of the guards fails, which differ from `near` in only one side."""
         found = [np.empty((0, len(self.least)), int)]
         lines = {name: self._line(near, name) for name in self.least}
@@ -86,7 +86,7 @@ class Domain:
         return np.concatenate(found)
 
 
-def round_ones_first(points: np.ndarray) -> np.ndarray:
+def common_sizes_first(points: np.ndarray) -> np.ndarray:
     """Squares, and then sides with few odd factors, are the likeliest to be in someone's table."""
     odd_part = (points // (points & -points)).max(1)
     is_oblong = (points != points[:, :1]).any(1)

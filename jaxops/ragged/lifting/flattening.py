@@ -61,15 +61,17 @@ _ON_SCALARS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _at(value: Any, sides: Sides) -> Any:
+def _concretized(value: Any, sides: Sides) -> Any:
     """A parameter with its symbolic sizes replaced."""
     if symbols.is_symbolic(value):
         return int(symbols.evaluate(value, sides))
     if isinstance(value, tuple | list):
-        entries = [_at(entry, sides) for entry in value]
+        entries = [_concretized(entry, sides) for entry in value]
         return type(value)(*entries) if hasattr(value, "_fields") else tuple(entries)
     if dataclasses.is_dataclass(value) and type(value).__module__.startswith("jaxops."):
-        fields = {f.name: _at(getattr(value, f.name), sides) for f in dataclasses.fields(value)}
+        fields = {
+            f.name: _concretized(getattr(value, f.name), sides) for f in dataclasses.fields(value)
+        }
         return dataclasses.replace(value, **fields)  # type: ignore[type-var]
     return value
 
@@ -94,7 +96,7 @@ def _is_scalar(array: FlatArray) -> bool:
     return isinstance(array.node.value, bool | int | float)
 
 
-def _given(value: Any, dtype: Any = None) -> FlatArray:
+def _constant(value: Any, dtype: Any = None) -> FlatArray:
     aval = jax.typeof(value)
     if isinstance(value, Tracer) or not isinstance(aval.dtype, np.dtype):
         return FlatArray(FlatNode(id(value), value=value), 0, aval.shape, aval.dtype)
@@ -113,22 +115,22 @@ class FlatGraph:
         self.nodes: list[FlatNode] = []
         arguments = enumerate(closed.jaxpr.invars)
         self.results = self._call(
-            closed, [self._of(FlatNode(("argument", i)), 0, v) for i, v in arguments]
+            closed, [self._array(FlatNode(("argument", i)), 0, v) for i, v in arguments]
         )
 
-    def _of(self, node: FlatNode, place: int, variable: Any) -> FlatArray:
-        shape = _at(getattr(variable.aval, "shape", ()), self._sides)
+    def _array(self, node: FlatNode, place: int, variable: Any) -> FlatArray:
+        shape = _concretized(getattr(variable.aval, "shape", ()), self._sides)
         return FlatArray(node, place, shape, getattr(variable.aval, "dtype", None))
 
     def _call(self, closed: Any, arguments: Sequence[FlatArray]) -> list[FlatArray]:
         given = Function.of(getattr(closed, "jaxpr", closed), getattr(closed, "consts", ()))
         function = canonical(given, inlines=lambda _: True)
-        arrays = {variable: _given(value) for variable, value in function.weights.items()}
+        arrays = {variable: _constant(value) for variable, value in function.weights.items()}
         arrays.update(zip(function.inputs, arguments, strict=True))
 
         def read(atom: Any) -> FlatArray:
             if isinstance(atom, Literal):
-                return _given(atom.val, type_of(atom).dtype)
+                return _constant(atom.val, type_of(atom).dtype)
             return arrays[atom]
 
         for equation in function.equations:
@@ -146,7 +148,7 @@ class FlatGraph:
     ) -> list[FlatArray]:
         is_fixed = params is not None and all(array.node.is_fixed for array in inputs)
         node = FlatNode(None, inputs, equation, params, is_fixed=is_fixed)
-        results = [self._of(node, place, variable) for place, variable in enumerate(outputs)]
+        results = [self._array(node, place, variable) for place, variable in enumerate(outputs)]
         node.key = equation.primitive.name, how, *(a[2:] for a in (*inputs, *results))
         self.nodes.append(node)
         return results
@@ -155,15 +157,15 @@ class FlatGraph:
         name = equation.primitive.name
         bodies = [p for p in jax.tree.leaves(equation.params) if isinstance(p, Jaxpr | ClosedJaxpr)]
         if name in _CONTROL_FLOW:
-            how = [_at(equation.params.get(n), self._sides) for n in ("length", "reverse")]
+            how = [_concretized(equation.params.get(n), self._sides) for n in ("length", "reverse")]
             ends = list(inputs)
             for body in bodies:
                 arguments = getattr(body, "jaxpr", body).invars
                 ends += self._call(body, self._add(equation, inputs, arguments, "start"))
             return self._add(equation, ends, equation.outvars, tuple(how))
-        params = {key: _at(value, self._sides) for key, value in equation.params.items()}
+        params = {key: _concretized(value, self._sides) for key, value in equation.params.items()}
         if len(equation.outvars) == 1:
-            result = self._of(FlatNode(None), 0, equation.outvars[0])
+            result = self._array(FlatNode(None), 0, equation.outvars[0])
             if name == "dim_as_value":
                 return [_scalar(params["dim"], result.dtype)]
             if folded := _folded(name, params, inputs, result):

@@ -42,7 +42,10 @@ def take(
     for axis in fixed:
         index = index * x.shape[axis] + indices[axis]
     sources, targets = ([axis + 1 for axis in axes] for axes in (whole, whole.values()))
-    outer = [1 if i in targets else n for i, n in enumerate((len(grid.real), *symbols.cell(shape)))]
+    outer = [
+        1 if i in targets else n
+        for i, n in enumerate((len(grid.real), *symbols.pixel_shape(shape)))
+    ]
     index, wanted = (
         jnp.squeeze(jnp.broadcast_to(a, outer), targets)
         for a in (index, inside & by_row(grid.real, rank))
@@ -84,14 +87,14 @@ def on_rows_of(batch: Batch, x: Value, shape: Shape) -> jax.Array:
 
 def broadcast(batch: Batch, x: Value, shape: Shape, axes: Sequence[int]) -> Value:
     """As `lax.broadcast_in_dim`."""
-    cell, places = symbols.cell(shape), (0, *(axis + 1 for axis in axes))
+    pixel_shape, places = symbols.pixel_shape(shape), (0, *(axis + 1 for axis in axes))
 
     def widened(data: jax.Array) -> jax.Array:
-        return jax.lax.broadcast_in_dim(data, (len(data), *cell), places)
+        return jax.lax.broadcast_in_dim(data, (len(data), *pixel_shape), places)
 
     if x.varies and not symbols.spatial_axes(x.shape) and has_kernels(x, shape):
         # In this order the gradient sums over pixels first, which a loop does as it goes.
-        return Value(_spread(batch, Value(widened(x.data), cell), shape), shape)
+        return Value(_spread(batch, Value(widened(x.data), pixel_shape), shape), shape)
     if symbols.spatial_sizes(x.shape) in ((), symbols.spatial_sizes(shape)):
         return Value(widened(on_rows_of(batch, x, shape)), shape)
     narrow = [n if symbols.is_symbolic(n) else 1 for n in shape]

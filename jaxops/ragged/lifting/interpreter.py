@@ -23,7 +23,7 @@ from jaxops._jax.core import (
     type_of,
 )
 from jaxops.ragged.lifting.batch import Batch, Value
-from jaxops.ragged.lifting.canonical import form_of, needs_rule
+from jaxops.ragged.lifting.canonical import canonical_form, needs_rule
 from jaxops.ragged.lifting.refusal import LinelessRefusal, refusal_of
 from jaxops.ragged.lifting.symbols import Shape
 
@@ -138,7 +138,7 @@ def usual_promotion() -> Iterator[None]:
 def run(
     batch: Batch, jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[Value]
 ) -> list[Value]:
-    function = form_of(jaxpr, batch.capacities.axis_name)
+    function = canonical_form(jaxpr, batch.capacities.axis_name)
     return run_function(batch, function, [*map(Value.shared, constants), *inputs])
 
 

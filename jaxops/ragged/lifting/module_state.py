@@ -9,11 +9,11 @@ from typing import Any
 import jax
 
 from jaxops.dropin.isolation import updates
-from jaxops.dropin.isolation.ambient import Ambient
+from jaxops.dropin.isolation.framework_state import FrameworkState
 from jaxops.dropin.isolation.snapshot import Change, Copy, Snapshot
 from jaxops.ragged.lifting.refusal import OP, Refusal
 
-_AMBIENT = None, "a variable of the Linen, Haiku or Keras call around it"
+_FRAMEWORK_PATH = None, "a variable of the Linen, Haiku or Keras call around it"
 
 
 @dataclasses.dataclass(eq=False)
@@ -67,8 +67,8 @@ class ModuleState:
 
     def __init__(self, modules: Sequence[Any]) -> None:
         self._variables = variables = _variables(list(modules))
-        self._ambient = Ambient()
-        self._snapshot = Snapshot(list(modules), self._ambient.objects, once=True)
+        self._framework = FrameworkState()
+        self._snapshot = Snapshot(list(modules), self._framework.objects, once=True)
         self._loses_nothing = False
         self.count_paths = [p for p, v in variables.items() if isinstance(v, _nnx().RngCount)]
         self.counts = [variables[path].get_value() for path in self.count_paths]
@@ -78,7 +78,7 @@ class ModuleState:
         self, f: Callable[[list[Any]], Any], counts: Sequence[jax.Array]
     ) -> tuple[Any, list[Any]]:
         """`f` of copies of the modules, which it may change; and the `changed` values."""
-        with self._ambient.undone(), self._snapshot.copy() as copy:
+        with self._framework.undone(), self._snapshot.copy() as copy:
             variables = _variables(copy.root)
             for path, count in zip(self.count_paths, counts, strict=True):
                 variables[path].set_value(count)
@@ -87,15 +87,15 @@ class ModuleState:
             is_suspect = not self._loses_nothing and _lost_changes(copy)
         after = {path: variable.get_value() for path, variable in _variables(copy.root).items()}
         changed = {path: value for path, value in after.items() if value is not before.get(path)}
-        if self._ambient.tracers:
-            changed[_AMBIENT] = self._ambient.tracers
+        if self._framework.tracers:
+            changed[_FRAMEWORK_PATH] = self._framework.tracers
         if is_suspect:
             self._refuse_lost_changes(f)
         self.changed = list(changed)
         return result, list(changed.values())
 
     def _refuse_lost_changes(self, f: Callable[[list[Any]], Any]) -> None:
-        with Ambient().undone():
+        with FrameworkState().undone():
             traced = updates.trace(self._snapshot, f, changes=_lost_changes)
         if change := traced.update or traced.store:
             raise Refusal(
@@ -106,10 +106,10 @@ class ModuleState:
         self._loses_nothing = True
 
     def has(self, path: Any) -> bool:
-        return path in self._variables or path is _AMBIENT
+        return path in self._variables or path is _FRAMEWORK_PATH
 
     def update(self, values: Sequence[Any]) -> None:
         changed = dict(zip(self.changed, values, strict=True))
-        self._ambient.redo(changed.pop(_AMBIENT, ()))
+        self._framework.redo(changed.pop(_FRAMEWORK_PATH, ()))
         for path, value in changed.items():
             self._variables[path].set_value(value)

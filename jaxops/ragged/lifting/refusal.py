@@ -42,13 +42,13 @@ def _folders(libraries: Iterable[str]) -> tuple[str, ...]:
     return tuple(os.path.dirname(module.__file__ or "") + os.sep for module in modules)
 
 
-def _is_users(file: str) -> bool:
+def _is_user_code(file: str) -> bool:
     is_library = file.startswith((*_folders(_LIBRARIES), "<frozen"))
     return not is_library and not file.endswith("contextlib.py")
 
 
-def _users_line(frames: Frames) -> str:
-    return next((f"{file}:{line}" for file, line in frames if _is_users(file)), _UNKNOWN)
+def _user_line(frames: Frames) -> str:
+    return next((f"{file}:{line}" for file, line in frames if _is_user_code(file)), _UNKNOWN)
 
 
 def _frames(origin: Any) -> Frames:
@@ -59,7 +59,7 @@ def _frames(origin: Any) -> Frames:
 
 
 def refusal_of(equation: JaxprEqn, reason: str, caller: JaxprEqn | None = None) -> Refusal:
-    line = _users_line(_frames((caller or equation).source_info.traceback))
+    line = _user_line(_frames((caller or equation).source_info.traceback))
     before, after = (
         ", ".join(str(type_of(atom).shape) for atom in atoms)
         for atoms in (equation.invars, equation.outvars)
@@ -91,7 +91,7 @@ def of_error(jaxpr: Jaxpr, shape: Shape, error: Exception) -> Refusal:
         ):
             return refusal_of(equation, FLATTENS)
     refusal = Refusal(
-        f"{OP}: f fails at {_users_line(_frames(error))} on a sample of shape {shape}, whose sizes "
+        f"{OP}: f fails at {_user_line(_frames(error))} on a sample of shape {shape}, whose sizes "
         f"are not known while it is traced: {_summary(error)}\nf cannot branch on a size, or need "
         "a fixed one. If it needs sizes that divide by a number, as a U-Net does, pass that as "
         "multiple_of."
@@ -103,7 +103,7 @@ def of_error(jaxpr: Jaxpr, shape: Shape, error: Exception) -> Refusal:
 def of_sample(index: int, shape: Shape, error: Exception) -> ValueError:
     return ValueError(
         f"{OP}: sample {index} of x has size {shape[:-1]}, on which f fails at "
-        f"{_users_line(_frames(error))}: {_summary(error)}\nPad it, resize it or leave it out."
+        f"{_user_line(_frames(error))}: {_summary(error)}\nPad it, resize it or leave it out."
     )
 
 
@@ -116,7 +116,7 @@ def asking_frames() -> Frames:
 def _directness(frames: Frames) -> tuple[bool, bool]:
     """Lowest for a question of the user's own, then for a library's, and then for JAX's."""
     asker, _ = frames[0]
-    return not _is_users(asker), asker.startswith(_folders(["jax", "jaxops"]))
+    return not _is_user_code(asker), asker.startswith(_folders(["jax", "jaxops"]))
 
 
 def of_branch(
@@ -129,13 +129,11 @@ def of_branch(
     asked = [(guard, origin) for guard, origins in questions.items() for origin in origins]
     if asked:
         guard, frames = min(asked, key=lambda question: _directness(question[1]))
-        cause = (
-            f"the comparison of {guard.left} with {guard.right} at {_users_line(frames)} changes"
-        )
+        cause = f"the comparison of {guard.left} with {guard.right} at {_user_line(frames)} changes"
     else:
         frames = [frame for e in equations for frame in _frames(e.source_info.traceback)]
         cause = (
-            f"a size that is looked up, or tested for its type, near {_users_line(frames)} changes"
+            f"a size that is looked up, or tested for its type, near {_user_line(frames)} changes"
         )
     return Refusal(
         f"{OP}: {cause} what f does to a sample of size {size}, but f cannot branch on a size. Do "

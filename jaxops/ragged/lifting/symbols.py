@@ -26,7 +26,7 @@ def spatial_sizes(shape: Shape) -> Shape:
     return tuple(filter(is_symbolic, shape))
 
 
-def cell(shape: Shape) -> tuple[int, ...]:
+def pixel_shape(shape: Shape) -> tuple[int, ...]:
     """The shape of one pixel's part."""
     return tuple(1 if is_symbolic(size) else size for size in shape)
 
@@ -53,7 +53,7 @@ def evaluate(size: Size, values: Mapping[str, Any], xp: ModuleType = np) -> Any:
 
 def flattens(old: Shape, new: Shape) -> bool:
     """Whether a reshape puts a sample's pixels and channels all on one axis."""
-    return len(spatial_axes(new)) == math.prod(cell(new)) == 1 < math.prod(cell(old))
+    return len(spatial_axes(new)) == math.prod(pixel_shape(new)) == 1 < math.prod(pixel_shape(old))
 
 
 def sizes_in(jaxpr: Jaxpr) -> set[Size]:

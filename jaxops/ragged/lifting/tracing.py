@@ -44,7 +44,7 @@ class Trace:
 
     Attributes:
       structure: of the results.
-      rules: its custom derivatives, where they can be traced. They may ask about sizes too.
+      derivatives: its custom derivatives, where they can be traced. They may ask about sizes too.
       least: for each symbol, the side from which it holds.
       windowed: the sizes of windows' operands that may still come out 0, and must not.
     """
@@ -53,7 +53,7 @@ class Trace:
     shapes: list[Shape]
     closed: ClosedJaxpr
     structure: Any
-    rules: list[ClosedJaxpr]
+    derivatives: list[ClosedJaxpr]
     error: Exception | None
     least: dict[str, int] = dataclasses.field(default_factory=dict)
     guards: dict[Guard, list[Any]] = dataclasses.field(default_factory=dict)
@@ -64,7 +64,7 @@ class Trace:
         return self.closed.jaxpr
 
 
-def _rules(jaxpr: Jaxpr, axes: Sequence[tuple[Hashable, int]]) -> list[ClosedJaxpr]:
+def _trace_derivatives(jaxpr: Jaxpr, axes: Sequence[tuple[Hashable, int]]) -> list[ClosedJaxpr]:
     @functools.cache
     def traced(equation: JaxprEqn) -> ClosedJaxpr | None:
         if found := custom_derivatives.rule_of(equation):
@@ -91,8 +91,8 @@ def _at_shapes(function: SampleFunction, shapes: list[Shape]) -> Trace:
     types = (with_shape(a.like, shape) for shape, a in zip(shapes, function.arguments, strict=True))
     axes = named_axes(function.axis_name, function.count)
     closed = jax.make_jaxpr(as_far_as_it_goes, axis_env=axes)(*types)
-    rules = [] if errors else _rules(closed.jaxpr, axes)
-    return Trace(function, shapes, closed, structures[0], rules, next(iter(errors), None))
+    derivatives = [] if errors else _trace_derivatives(closed.jaxpr, axes)
+    return Trace(function, shapes, closed, structures[0], derivatives, next(iter(errors), None))
 
 
 def concretely(function: SampleFunction, sides: Mapping[str, int]) -> Trace:
@@ -137,7 +137,7 @@ def _least_for(sizes: Sequence[Size], least: dict[str, int]) -> dict[str, int]:
     return least
 
 
-def _tied(trace: Trace, free: set[str]) -> tuple[str, str] | None:
+def _sizes_to_unify(trace: Trace, free: set[str]) -> tuple[str, str] | None:
     """A size of another argument's that the failure compared with one of the sample's."""
     for guard in reversed(trace.guards):
         for own, other in ((guard.left, guard.right), (guard.right, guard.left)):
@@ -147,22 +147,22 @@ def _tied(trace: Trace, free: set[str]) -> tuple[str, str] | None:
     return None
 
 
-def _with_ties(
+def _with_unified_sizes(
     function: SampleFunction, least: dict[str, int], example: dict[str, int], free: set[str]
 ) -> Trace:
     """One of the `free` symbols gives way to a formula in the sample's own, where the function
     works only if the two are equal, as for a mask of labels.
     """
     trace = symbolically(function, Assumptions(dict(least), example, optimistic=True))
-    if not trace.error or not (tie := _tied(trace, free)):
+    if not trace.error or not (pair := _sizes_to_unify(trace, free)):
         return trace
     arguments = [
-        a._replace(shape=tuple(tie[1] if size == tie[0] else size for size in a.shape))
+        a._replace(shape=tuple(pair[1] if size == pair[0] else size for size in a.shape))
         for a in function.arguments
     ]
-    least, example = ({k: v for k, v in d.items() if k != tie[0]} for d in (least, example))
-    tied = dataclasses.replace(function, arguments=arguments)
-    return _with_ties(tied, least, example, free - {tie[0]})
+    least, example = ({k: v for k, v in d.items() if k != pair[0]} for d in (least, example))
+    unified = dataclasses.replace(function, arguments=arguments)
+    return _with_unified_sizes(unified, least, example, free - {pair[0]})
 
 
 def liftable(
@@ -173,7 +173,7 @@ def liftable(
     The last takes each sample to be as long as its slices, so that `x[-5:]` has a fixed size. If
     samples may be shorter, one that holds for them too comes first.
     """
-    simple = _with_ties(function, promised, example, others)
+    simple = _with_unified_sizes(function, promised, example, others)
     if simple.error:
         return [simple]
     needed = _least_for(_windowed(simple), {name: promised[name] for name in simple.least})

@@ -19,7 +19,7 @@ from jaxops._graph.atoms import equations_in
 from jaxops._jax.core import set_xla_metadata
 from jaxops.ragged.lifting import formulas, refusal, symbols, tracing
 from jaxops.ragged.lifting.comparisons import Assumptions
-from jaxops.ragged.lifting.domain import Domain, longest, round_ones_first
+from jaxops.ragged.lifting.domain import Domain, common_sizes_first, longest
 from jaxops.ragged.lifting.equivalence import Comparison, compare
 from jaxops.ragged.lifting.flattening import FlatGraph
 from jaxops.ragged.lifting.guards import Guard, Region, all_hold
@@ -40,12 +40,14 @@ def _paths(trace: Trace) -> list[str]:
 
 
 def _difference(first: Trace, second: Trace, sides: _Sides, by_shape: bool = False) -> Comparison:
-    if second.error or len(first.rules) != len(second.rules):
+    if second.error or len(first.derivatives) != len(second.derivatives):
         return Comparison(False)
     if first.structure != second.structure and _paths(first) != _paths(second):
         return Comparison(False)
     found = Comparison(True)
-    for a, b in zip((first.closed, *first.rules), (second.closed, *second.rules), strict=True):
+    for a, b in zip(
+        (first.closed, *first.derivatives), (second.closed, *second.derivatives), strict=True
+    ):
         latest = compare(FlatGraph(a, sides), FlatGraph(b, sides), by_shape)
         found = latest._replace(has_run=found.has_run or latest.has_run)
         if not found.is_same:
@@ -76,7 +78,7 @@ class _Verifier:
         self.cost += 2 + sum(1 for _ in equations_in(trace.jaxpr))
         return trace
 
-    def _answered_for(self, sides: _Sides, **options: Any) -> Trace:
+    def _traced_with_answers_for(self, sides: _Sides, **options: Any) -> Trace:
         options = {"is_equal": lambda _: True} | options
         return self._traced(sides, Assumptions(dict(self.main.least), dict(sides), **options))
 
@@ -85,7 +87,7 @@ class _Verifier:
         self.cost += _RUN * found.has_run
         return found
 
-    def _as_a_loop(self, sides: _Sides) -> tuple[Trace, Comparison]:
+    def _compared_concretely(self, sides: _Sides) -> tuple[Trace, Comparison]:
         trace = self._traced(sides)
         found = self._compared(trace, sides)
         if found.is_same is False and not trace.error and not self.by_shape:
@@ -94,7 +96,7 @@ class _Verifier:
             found = self._compared(trace, sides) if self.by_shape else found
         return trace, found
 
-    def _reversed(self, trace: Trace) -> list[Guard]:
+    def _flipped_guards(self, trace: Trace) -> list[Guard]:
         """Its answers that the main trace's example does not give."""
         example = {n: max(side, self.main.least[n]) for n, side in self.domain.example.items()}
         main = self.main.guards
@@ -110,8 +112,10 @@ class _Verifier:
         """
         found: dict[Guard, list[refusal.Frames]] = collections.defaultdict(list)
         for _ in range(2):
-            trace = self._answered_for(sides, origin=refusal.asking_frames)
-            for guard in () if self._compared(trace, sides).is_same else self._reversed(trace):
+            trace = self._traced_with_answers_for(sides, origin=refusal.asking_frames)
+            for guard in (
+                () if self._compared(trace, sides).is_same else self._flipped_guards(trace)
+            ):
                 found[guard] += trace.guards[guard]
         return found
 
@@ -128,15 +132,15 @@ class _Verifier:
             point = self.domain.point(sample)
             if tuple(point) not in seen and self.domain.holds(point[None])[0]:
                 seen.add(tuple(point))
-                trace, found = self._as_a_loop(sides := self._sides(point))
+                trace, found = self._compared_concretely(sides := self._sides(point))
                 if found.is_same is None:  # two symbolic traces have less to run
-                    found = self._compared(self._answered_for(sides), sides)
+                    found = self._compared(self._traced_with_answers_for(sides), sides)
                 if trace.error:
                     raise refusal.of_sample(index, trace.shapes[0], trace.error) from trace.error
                 if not found.is_same:
                     raise self._refusal(sides, found)
 
-    def _meets_when_tiny(self, guard: Guard) -> bool:
+    def _is_equal_only_when_tiny(self, guard: Guard) -> bool:
         """Whether it compares two formulas such as `h` and `ceil(h / 2)`."""
         left, right = map(symbols.names_in, (guard.left, guard.right))
         if guard.relation != "==" or len(left) != 1 or left != right:
@@ -147,14 +151,14 @@ class _Verifier:
 
     def _excluded(self, sides: _Sides, answered: Trace) -> Region | None:
         """For a trace that differs: the sizes that become a broken bound, unless all is well."""
-        trace, found = self._as_a_loop(sides)
+        trace, found = self._compared_concretely(sides)
         if found.is_same:
             return None
         if trace.error and answered.error:  # a loop has no result here either
-            orders = [guard for guard in self._reversed(answered) if guard.relation != "=="]
+            orders = [guard for guard in self._flipped_guards(answered) if guard.relation != "=="]
             return orders or list(answered.guards)
-        tiny = [g for g in self._questions(sides) if g.answer and self._meets_when_tiny(g)]
-        apart = self._answered_for(sides, is_equal=lambda guard: guard not in tiny)
+        tiny = [g for g in self._questions(sides) if g.answer and self._is_equal_only_when_tiny(g)]
+        apart = self._traced_with_answers_for(sides, is_equal=lambda guard: guard not in tiny)
         if not tiny or not self._compared(apart, sides).is_same:
             raise self._refusal(sides, found)
         ends: dict[str, int] = {}
@@ -171,7 +175,7 @@ class _Verifier:
         sizes = sorted(map(str, symbols.sizes_in(self.main.jaxpr)))
         return [Guard(size, ">", "0", True) for size in sizes]
 
-    def _is_full(self, points: np.ndarray) -> np.ndarray:
+    def _has_no_empty_array(self, points: np.ndarray) -> np.ndarray:
         return all_hold(self._nothing_empty, self.domain.sides(points))
 
     def _differing(self, trace: Trace, sides: _Sides, points: np.ndarray) -> _Sides | None:
@@ -188,8 +192,8 @@ class _Verifier:
         untried, follow_ups = dict.fromkeys(main), 0
         known = {*main, *(guard.negated() for guard in main)}
         points = domain.grid()
-        starts = domain.point(domain.least), *points[self._is_full(points)][:1]
-        points = np.concatenate([points, *(domain.breaking(main, start) for start in starts)])
+        starts = domain.point(domain.least), *points[self._has_no_empty_array(points)][:1]
+        points = np.concatenate([points, *(domain.violating(main, start) for start in starts)])
         points = points[~all_hold(main, domain.sides(points))]
         while len(points):
             # The smallest of the points that reverse the most answers.
@@ -200,9 +204,9 @@ class _Verifier:
             )
             if not counts.any() and self.cost > _BUDGET:
                 return
-            telling = counts * self._is_full(points)
-            point = points[np.argmax(telling if telling.any() else counts)]
-            sides, trace = self._sides(point), self._answered_for(self._sides(point))
+            counts_if_nonempty = counts * self._has_no_empty_array(points)
+            point = points[np.argmax(counts_if_nonempty if counts_if_nonempty.any() else counts)]
+            sides, trace = self._sides(point), self._traced_with_answers_for(self._sides(point))
             follow_ups += all(g.holds(sides) for g in untried if g in self.main.guards)
             differing = self._differing(trace, sides, points)
             if differing and (region := self._excluded(differing, trace)):
@@ -213,7 +217,7 @@ class _Verifier:
                 known.update(fresh, (guard.negated() for guard in fresh))
                 untried = dict.fromkeys([*(g for g in untried if g.holds(sides)), *fresh])
                 settled.append(list(trace.guards))
-                nearby = domain.breaking(trace.guards, point)
+                nearby = domain.violating(trace.guards, point)
                 for region in settled[:-1]:
                     nearby = nearby[~all_hold(region, domain.sides(nearby))]
                 points = np.concatenate([points, nearby])
@@ -223,14 +227,14 @@ class _Verifier:
         points, self.cost = self.domain.grid(), 0
         for region in excluded:
             points = points[~all_hold(region, self.domain.sides(points))]
-        points = round_ones_first(points)
-        points = points[np.argsort(~self._is_full(points), kind="stable")]
+        points = common_sizes_first(points)
+        points = points[np.argsort(~self._has_no_empty_array(points), kind="stable")]
         ordinary = points[all_hold(self.main.guards, self.domain.sides(points))]
         first, has_compared = longest(ordinary), False
         for i, point in enumerate(np.concatenate([first, points])):
             if i >= len(first) and has_compared and self.cost > _BUDGET:
                 return
-            trace, found = self._as_a_loop(self._sides(point))
+            trace, found = self._compared_concretely(self._sides(point))
             if found.is_same is False and not trace.error:
                 raise self._refusal(self._sides(point), found)
             has_compared |= found.is_same is not None

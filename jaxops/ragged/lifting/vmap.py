@@ -14,11 +14,11 @@ from jaxops._core.checks import PerAxis
 from jaxops._jax.core import JaxprEqn
 from jaxops.dropin.accelerate import accelerate
 from jaxops.lod import LoDTensor, unchecked
-from jaxops.ragged.lifting import interpreter, means, module_state, symbols, tracing, verification
+from jaxops.ragged.lifting import interpreter, module_state, pmean, symbols, tracing, verification
 from jaxops.ragged.lifting import rules as rules  # registers them
 from jaxops.ragged.lifting.arguments import BatchArguments
 from jaxops.ragged.lifting.batch import Batch, Value, zero_unless
-from jaxops.ragged.lifting.canonical import form_of
+from jaxops.ragged.lifting.canonical import canonical_form
 from jaxops.ragged.lifting.gather import varying
 from jaxops.ragged.lifting.guards import Region
 from jaxops.ragged.lifting.refusal import OP, Refusal
@@ -28,7 +28,7 @@ def _is_leaf(value: object) -> bool:
     return isinstance(value, LoDTensor) or module_state.is_module(value)
 
 
-def _spoiled_unless(valid: Any, data: jax.Array) -> jax.Array:
+def _poisoned_unless(valid: Any, data: jax.Array) -> jax.Array:
     if valid is True or jnp.issubdtype(data.dtype, jax.dtypes.extended):
         return data
     if jnp.issubdtype(data.dtype, jnp.inexact):
@@ -41,7 +41,7 @@ def _result(batch: Batch, y: Value, valid: Any, like: dict[symbols.Shape, LoDTen
     data = varying(batch, y).data
     if y.varies and not jnp.issubdtype(y.dtype, jax.dtypes.extended):
         data = zero_unless(grid.real, data)
-    data = _spoiled_unless(valid, data)
+    data = _poisoned_unless(valid, data)
     if not sizes:
         return data
     shape = y.shape[1:] if y.shape[0] == 1 else y.shape
@@ -50,7 +50,7 @@ def _result(batch: Batch, y: Value, valid: Any, like: dict[symbols.Shape, LoDTen
             f"{OP}: f returns an array of shape {y.shape}, but a LoDTensor holds 1 to 3 spatial "
             "axes and then the channels. Move the channels last, as one axis."
         )
-    data = data.reshape(len(data), symbols.cell(shape)[-1])
+    data = data.reshape(len(data), symbols.pixel_shape(shape)[-1])
     if sizes in like and like[sizes].capacity == len(data):
         return like[sizes].with_data(data)
     # The sizes of a batch that broke a promise stay as they came, so that its NaN shows.
@@ -90,7 +90,7 @@ def _draws(
     drawn = [path for path in state.count_paths if path in place_of]
     ends = {}
     if drawn:
-        function = form_of(trace.jaxpr, batch.capacities.axis_name)
+        function = canonical_form(trace.jaxpr, batch.capacities.axis_name)
         only = dataclasses.replace(function, results=[function.results[place_of[p]] for p in drawn])
         given = [*map(Value.shared, trace.closed.consts), *inputs, *map(Value.shared, state.counts)]
         ends = dict(zip(drawn, interpreter.run_function(batch, only, given), strict=True))
@@ -161,7 +161,7 @@ def _lift(call: _FlatCall, arguments: BatchArguments, axis_name: Hashable | None
         if trace.error:
             raise verification.failure(trace, domain)
         excluded = verification.verify(trace, domain)
-        plain_divisions = means.plain_divisions(trace, domain.narrowed(trace.least).example)
+        plain_divisions = pmean.plain_divisions(trace, domain.narrowed(trace.least).example)
         try:
             return _run(call, arguments, trace, excluded, plain_divisions)
         except Refusal:

@@ -43,5 +43,7 @@ class LoDView:
         return unchecked(data.reshape(self.capacity, channels), self.sizes, self.max_size)
 
     def value(self, data: jax.Array) -> Value:
-        data = data.reshape(self._rows, *(symbols.cell(self.shape)[axis] for axis in self._order))
+        data = data.reshape(
+            self._rows, *(symbols.pixel_shape(self.shape)[axis] for axis in self._order)
+        )
         return Value(data.transpose(0, *(np.argsort(self._order) + 1)), self.shape)

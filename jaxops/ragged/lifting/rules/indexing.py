@@ -40,7 +40,7 @@ def _dynamic_slice(match: RaggedMatch) -> Value | list[Value]:
     if _keeps_pixels(x, shape, shape):
         for axis in symbols.spatial_axes(shape):  # these can only be 0
             match.inputs[axis + 1] = Value.shared(jnp.zeros((), starts[axis].dtype))
-        return each_pixel(match, slice_sizes=symbols.cell(shape))
+        return each_pixel(match, slice_sizes=symbols.pixel_shape(shape))
     narrow = tuple(size if symbols.is_symbolic(size) else 1 for size in shape)
     clamped = {
         axis: jnp.clip(
@@ -59,7 +59,7 @@ def _gather(match: RaggedMatch) -> Value | list[Value]:
     (x, indices), batch, shape = match.inputs, match.batch, match.shape
     numbers, window = match.params["dimension_numbers"], match.params["slice_sizes"]
     if not symbols.spatial_axes(indices.shape) and _keeps_pixels(x, window, shape):
-        return each_pixel(match, slice_sizes=symbols.cell(window))
+        return each_pixel(match, slice_sizes=symbols.pixel_shape(window))
     looked_up = [axis for axis in range(len(shape)) if axis not in numbers.offset_dims]
     starts = _as_int32(_indices_at_rows(batch, indices, shape, looked_up))
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)

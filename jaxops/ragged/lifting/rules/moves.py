@@ -44,7 +44,7 @@ def _broadcast(match: RaggedMatch) -> Value:
 def _iota(match: RaggedMatch) -> Value:
     position = match.batch.position(match.shape, match.params["dimension"]).astype(match.dtype)
     rows = match.batch.grid(match.shape).bounds.capacity
-    return Value(jnp.broadcast_to(position, (rows, *symbols.cell(match.shape))), match.shape)
+    return Value(jnp.broadcast_to(position, (rows, *symbols.pixel_shape(match.shape))), match.shape)
 
 
 def transposed(batch: Batch, x: Value, order: Sequence[int]) -> Value:
@@ -104,7 +104,7 @@ def _reshape(match: RaggedMatch) -> Value:
     if match.params["dimensions"] is not None:
         x = transposed(batch, x, match.params["dimensions"])
     if _keeps_rows(batch, x.shape, shape):
-        return Value(x.data.reshape(len(x.data), *symbols.cell(shape)), shape)
+        return Value(x.data.reshape(len(x.data), *symbols.pixel_shape(shape)), shape)
     if symbols.flattens(x.shape, shape):
         raise Declined(FLATTENS)
     if len(symbols.spatial_axes(shape)) != len(symbols.spatial_axes(x.shape)):
@@ -133,7 +133,7 @@ def _slice(match: RaggedMatch) -> Value | list[Value]:
     starts, steps = match.params["start_indices"], match.params["strides"] or (1,) * len(shape)
     cut = _cut_axes(x, shape)
     if not is_spatial(x, cut) and symbols.spatial_sizes(shape) == symbols.spatial_sizes(x.shape):
-        return each_pixel(match, limit_indices=symbols.cell(match.params["limit_indices"]))
+        return each_pixel(match, limit_indices=symbols.pixel_shape(match.params["limit_indices"]))
     return window_of(batch, x, shape, {a: batch.at_rows(starts[a], shape) for a in cut}, steps)
 
 

@@ -32,11 +32,13 @@ def each_pixel(match: RaggedMatch, **changes: Any) -> list[Value]:
         for x in match.inputs
     ]
 
-    def on_cells(cells: list[Any]) -> list[Any]:
-        arrays = (x.data if c is None else c for c, x in zip(cells, match.inputs, strict=True))
+    def on_pixel(pixel: list[Any]) -> list[Any]:
+        arrays = (
+            x.data if row is None else row for row, x in zip(pixel, match.inputs, strict=True)
+        )
         return match.bind(*arrays, **changes)
 
-    return match.values(jax.vmap(on_cells)(rows))
+    return match.values(jax.vmap(on_pixel)(rows))
 
 
 def _is_traced_float(x: Value) -> bool:

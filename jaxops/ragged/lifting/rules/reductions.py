@@ -65,14 +65,14 @@ def _by_segments(
 def reduced(batch: Batch, x: Value, kind: str, axes: Sequence[int]) -> Value:
     """`kind` is "sum", "max" or "min"."""
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
-    shape, sizes = tuple(x.shape[axis] for axis in kept), symbols.cell(x.shape)
+    shape, sizes = tuple(x.shape[axis] for axis in kept), symbols.pixel_shape(x.shape)
     terms = x.data.transpose(0, *(axis + 1 for axis in (*axes, *kept)))
     terms = terms.reshape(len(terms), *(math.prod(sizes[a] for a in part) for part in (axes, kept)))
     if has_kernels(x, x.shape) and not symbols.spatial_axes(shape):
         data = _of_each_sample(batch, x, kind, terms)
     else:
         data = _by_segments(batch, x, kind, terms, kept, shape)
-    return batch.value(data.astype(x.dtype).reshape(len(data), *symbols.cell(shape)), shape)
+    return batch.value(data.astype(x.dtype).reshape(len(data), *symbols.pixel_shape(shape)), shape)
 
 
 @rule(*_KINDS, "reduce_prod", "reduce_xor")

@@ -66,7 +66,7 @@ def _filtered(x: jax.Array, axis: int, size: Size, method: str, widest: float) -
 
 
 @functools.cache
-def _ties() -> Alignment:
+def _nearest_alignment() -> Alignment:
     """How `jax.image.resize` finds the nearest pixel, which depends on what this XLA folds."""
     alignments: list[Alignment] = ["edges", "edges_by_ratio", "edges_by_reciprocal"]
     sizes = [(82, 41), (20001, 4099)]
@@ -84,8 +84,10 @@ def _ties() -> Alignment:
         return alignments[np.argmin(np.asarray(jax.jit(misses)(*np.array(sizes, np.int32).T)))]
 
 
-def _picked(x: jax.Array, axis: int, size: Size) -> jax.Array:
-    positions = nearest_sources(jax.lax.iota(np.int32, size), x.shape[axis], size, _ties())
+def _nearest(x: jax.Array, axis: int, size: Size) -> jax.Array:
+    positions = nearest_sources(
+        jax.lax.iota(np.int32, size), x.shape[axis], size, _nearest_alignment()
+    )
     return jnp.take(x, positions, axis, mode="clip")
 
 
@@ -116,8 +118,8 @@ def _resize(match: RaggedMatch) -> Value:
     if x.dtype != match.dtype:
         x = Value(x.data.astype(match.dtype), x.shape, x.varies)
     if method == "nearest":
-        how: Interpolation | None = Interpolation("nearest", _ties())
-        steps = [functools.partial(_picked, axis=a, size=shape[a]) for a in changed]
+        how: Interpolation | None = Interpolation("nearest", _nearest_alignment())
+        steps = [functools.partial(_nearest, axis=a, size=shape[a]) for a in changed]
     elif x.varies:
         widest = [_most_shrinking(batch, x.shape[a], shape[a]) if smooths else 1 for a in changed]
         how = Interpolation("linear", "edges") if (method, max(widest)) == ("linear", 1) else None

@@ -8,7 +8,7 @@ import dataclasses
 from jaxops._graph.atoms import equations_in, scalar
 from jaxops._jax.core import ClosedJaxpr, JaxprEqn
 from jaxops.ragged.lifting import tracing
-from jaxops.ragged.lifting.canonical import forms_in
+from jaxops.ragged.lifting.canonical import canonical_forms_in
 from jaxops.ragged.lifting.comparisons import Assumptions
 from jaxops.ragged.lifting.interpreter import divided_sum
 from jaxops.ragged.lifting.refusal import refusal_of
@@ -20,10 +20,10 @@ def _divisions(trace: Trace, *parts: ClosedJaxpr) -> list[JaxprEqn]:
     axis_name = trace.function.axis_name
     summing = (
         part.jaxpr
-        for part in parts or (trace.closed, *trace.rules)
+        for part in parts or (trace.closed, *trace.derivatives)
         if any(e.primitive.name.startswith("psum") for e in equations_in(part.jaxpr))
     )
-    functions = (function for jaxpr in summing for function in forms_in(jaxpr, axis_name))
+    functions = (function for jaxpr in summing for function in canonical_forms_in(jaxpr, axis_name))
     return [e for f in functions for e in f.equations if divided_sum(f, e, axis_name)]
 
 
@@ -39,8 +39,8 @@ def plain_divisions(trace: Trace, example: dict[str, int]) -> set[JaxprEqn]:
     pairs = zip(divisions, others, strict=True)
     plain = {a for a, b in pairs if scalar(a.invars[1]) == scalar(b.invars[1])}
     # A custom derivative is traced again when it is needed, so its equations cannot be marked.
-    for rule in trace.rules:
-        for division in plain.intersection(_divisions(trace, rule)):
+    for derivative in trace.derivatives:
+        for division in plain.intersection(_divisions(trace, derivative)):
             if scalar(division.invars[1]) == function.count:
                 reason = "in a custom derivative it reads as pmean; multiply instead"
                 raise refusal_of(division, reason)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxops.dropin.isolation.graph import Graph, is_tracer
+from jaxops.dropin.isolation.graph import ObjectGraph, is_tracer
 from jaxops.dropin.isolation.objects import Contents, fill
 
 
@@ -24,7 +24,7 @@ def _stateless_scope() -> Any:
     return keras.get_stateless_scope() if keras else None
 
 
-class Ambient:
+class FrameworkState:
     """
     Attributes:
       objects: all that it looks after, by id.
@@ -33,12 +33,12 @@ class Ambient:
 
     def __init__(self) -> None:
         scope = _stateless_scope()
-        self._graph = Graph((*_running(), scope))
+        self._graph = ObjectGraph((*_running(), scope))
         # The scope knows its variables by id, so a copy of one would miss its value.
         self.objects = self._graph.values | dict.fromkeys(scope.state_mapping if scope else ())
         self.tracers: list[Any] = []
         self._changed: dict[int, Contents] = {}
-        self._new = Graph(None)
+        self._new = ObjectGraph(None)
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
@@ -51,8 +51,8 @@ class Ambient:
                 fill(graph.values[key], graph.contents[key])
         parts = tuple(contents.parts() for contents in self._changed.values())
         # A new module's own fields are no state: its variables are also in its parent's.
-        modules = {key for key, v in Graph(parts, self.objects).values.items() if callable(v)}
-        self._new = Graph(parts, modules | self.objects.keys())
+        modules = {key for key, v in ObjectGraph(parts, self.objects).values.items() if callable(v)}
+        self._new = ObjectGraph(parts, modules | self.objects.keys())
         self.tracers = list(filter(is_tracer, self._new.values.values()))
 
     def redo(self, values: Sequence[Any]) -> None:
