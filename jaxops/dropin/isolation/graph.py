@@ -2,7 +2,7 @@
 
 import collections
 import inspect
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -29,6 +29,15 @@ def is_tracer(value: Any) -> bool:
 def is_trace_state(value: Any) -> bool:
     """Every NNX object has one, and may be changed or transformed only in that trace."""
     return is_instance(value, "flax.nnx.tracers", "TraceState")
+
+
+def reachable(starts: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
+    found, waiting = set(), list(starts)
+    while waiting:
+        if (key := waiting.pop()) not in found:
+            found.add(key)
+            waiting += neighbours(key)
+    return found
 
 
 class ObjectGraph:
@@ -63,12 +72,7 @@ class ObjectGraph:
 
     def leading_to(self, keys: Iterable[int]) -> set[int]:
         """With the keys themselves."""
-        found, waiting = set(), list(keys)
-        while waiting:
-            if (key := waiting.pop()) not in found:
-                found.add(key)
-                waiting += self.holders.get(key, ())
-        return found
+        return reachable(keys, lambda key: self.holders.get(key, ()))
 
     def stateful(self) -> set[int]:
         """What leads to an array, or to a layer that may come to hold one."""

@@ -14,7 +14,13 @@ import numpy as np
 
 from jaxops._jax.core import eval_context
 from jaxops.dropin.isolation import classes
-from jaxops.dropin.isolation.graph import ObjectGraph, is_array, is_trace_state, is_tracer
+from jaxops.dropin.isolation.graph import (
+    ObjectGraph,
+    is_array,
+    is_trace_state,
+    is_tracer,
+    reachable,
+)
 from jaxops.dropin.isolation.objects import (
     CONTAINERS,
     Contents,
@@ -74,21 +80,15 @@ class Snapshot(Opaque):
     def _internals(self, stateful: set[int]) -> set[int]:
         """A library's layer is copied whole, or the two would share their bookkeeping."""
         values, contents = self._graph.values, self._graph.contents
-        found, waiting = set(), [key for key in stateful if _is_framework_object(values[key])]
-        while waiting:
-            if (key := waiting.pop()) not in found and key in contents:
-                found.add(key)
-                waiting += (
-                    id(part)
-                    for part in contents[key].parts()
-                    if issubclass(type(part), (*CONTAINERS, tuple))
-                    or (
-                        id(part) in contents
-                        and contents[id(part)].fields
-                        and _is_framework_object(part)
-                    )
-                )
-        return found
+
+        def is_internal(part: Any) -> bool:
+            return id(part) in contents and (
+                issubclass(type(part), (*CONTAINERS, tuple))
+                or (bool(contents[id(part)].fields) and _is_framework_object(part))
+            )
+
+        layers = [key for key in stateful if _is_framework_object(values[key]) and key in contents]
+        return reachable(layers, lambda key: map(id, filter(is_internal, contents[key].parts())))
 
     def _copies(self, chosen: set[int], memo: dict[int, Any]) -> dict[int, Any]:
         """Adds to `memo` a copy of each chosen object, by the original's id."""

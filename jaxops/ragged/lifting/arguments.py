@@ -17,7 +17,7 @@ from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value, zero_unless
 from jaxops.ragged.lifting.capacities import Capacities, Side
 from jaxops.ragged.lifting.domain import Domain
-from jaxops.ragged.lifting.guards import Region, all_hold
+from jaxops.ragged.lifting.guards import Region, Sides, all_hold
 from jaxops.ragged.lifting.refusal import OP
 from jaxops.ragged.lifting.symbols import Shape
 from jaxops.ragged.lifting.tracing import SampleType, Trace
@@ -105,36 +105,26 @@ class BatchArguments:
             )
 
     def _problems(
-        self, capacities: Capacities, trace: Trace, sizes: dict[int, Any], xp: Any
+        self, capacities: Capacities, trace: Trace, sizes: dict[int, Any], sides: Sides, xp: Any
     ) -> Any:
         """For each way to go wrong, the samples that do, the argument, and the words for it."""
-        sides = {name: sizes[s.argument][s.axis] // s.unit for name, s in capacities.sides.items()}
         for name, side in capacities.sides.items():
             length, least = sizes[side.argument][side.axis], side.least * side.unit
-            yield (
-                length % side.unit != 0,
-                side.argument,
-                (f"which multiple_of={side.unit} does not divide; crop or pad it"),
-            )
+            problem = f"which multiple_of={side.unit} does not divide; crop or pad it"
+            yield length % side.unit != 0, side.argument, problem
             promised = self._min_size.get(name, 1)
             yield length < promised, side.argument, f"which is under min_size={promised}; pad it"
-            yield (
-                length < least,
-                side.argument,
-                (
-                    f"but f needs at least {least} along axis {side.axis}, or one of its layers "
-                    "would come out empty; pad it"
-                ),
+            problem = (
+                f"but f needs at least {least} along axis {side.axis}, or one of its layers "
+                "would come out empty; pad it"
             )
+            yield length < least, side.argument, problem
         for size in trace.windowed:
             yield symbols.evaluate(size, sides, xp) < 1, 0, "for which a layer comes out empty"
         for i in self.tensors:
+            problem = f"but f needs {trace.shapes[i][:-1]} in terms of x's sides; resize it"
             for length, size in zip(sizes[i], trace.shapes[i], strict=False):
-                yield (
-                    length != symbols.evaluate(size, sides, xp),
-                    i,
-                    (f"but f needs {trace.shapes[i][:-1]} in terms of x's sides; resize it"),
-                )
+                yield length != symbols.evaluate(size, sides, xp), i, problem
 
     def lay_out(
         self, trace: Trace, excluded: Sequence[Region], plain_divisions: Set[JaxprEqn]
@@ -144,8 +134,9 @@ class BatchArguments:
         xp: Any = np if known else jnp
         sizes = {i: [xp.asarray(size) for size in x.sizes] for i, x in self.tensors.items()}
         present = xp.stack([(xp.stack(size) != 0).all(0) for size in sizes.values()]).any(0)
+        sides = {name: sizes[s.argument][s.axis] // s.unit for name, s in capacities.sides.items()}
         valid: Any = True
-        for broken, i, problem in self._problems(capacities, trace, sizes, xp):
+        for broken, i, problem in self._problems(capacities, trace, sizes, sides, xp):
             if known:
                 self._raise_if(broken & present, i, problem)
             else:
@@ -153,20 +144,14 @@ class BatchArguments:
         if not known:
             for x in self.tensors.values():
                 valid &= pixels.sizes_fit(x.sizes, x.capacity, x.max_size)
-            sides = {
-                name: sizes[s.argument][s.axis] // s.unit for name, s in capacities.sides.items()
-            }
             for region in excluded:
                 valid &= ~(all_hold(region, sides, jnp) & present).any()
         batch = Batch(capacities, {}, jnp.asarray(present & valid))
         for name, side in capacities.sides.items():
             lengths = batch.value(jnp.asarray(sizes[side.argument][side.axis]), ()).data
             batch.sides[name] = jnp.maximum(lengths // side.unit, side.least)
-        return (
-            batch,
-            [self._value(batch, x, s) for x, s in zip(self.leaves, trace.shapes, strict=False)],
-            valid,
-        )
+        values = [self._value(batch, x, s) for x, s in zip(self.leaves, trace.shapes, strict=False)]
+        return batch, values, valid
 
     @staticmethod
     def _value(batch: Batch, leaf: Any, shape: Shape) -> Value:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
@@ -161,6 +162,13 @@ class Batch:
             return jnp.expand_dims(jnp.arange(shape[axis], dtype=jnp.int32), others)
         coordinates = self.grid(shape).pixels.coordinates
         return by_row(coordinates[symbols.spatial_axes(shape).index(axis)], len(shape))
+
+    def flat_index(self, shape: Shape, axes: Iterable[int]) -> jax.Array:
+        """Like `position`, but the row-major index over several axes."""
+        index = jnp.zeros((), jnp.int32)
+        for axis in axes:
+            index = index * self.at_rows(shape[axis], shape) + self.position(shape, axis)
+        return index
 
     def at_every_row(self, array: Any, shape: Shape) -> jax.Array:
         """A shared array. Its gradient leaves out the spare rows, where zero may meet NaN."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxops._core import checks
 from jaxops._core.parameters import Bounds
-from jaxops._graph.rewriting import Declined
+from jaxops._graph.rewriting import require
 from jaxops._jax.core import JaxprEqn
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.symbols import Shape, Size
@@ -53,15 +53,10 @@ class Capacities:
     plain_divisions: Set[JaxprEqn]
     _linear_bounds: dict[Size, _LinearBound] = dataclasses.field(default_factory=dict)
 
-    @property
-    def named_axes(self) -> list[tuple[Hashable, int]]:
-        return named_axes(self.axis_name, self.count)
-
     def at_every_size(self, *sizes: Size) -> list[np.ndarray]:
         """The values of formulas that share one symbol."""
         names = {name for size in sizes for name in symbols.names_in(size)}
-        if len(names) != 1:
-            raise Declined(f"a size of {sizes[0]} mixes the sample's axes")
+        require(len(names) == 1, f"a size of {sizes[0]} mixes the sample's axes")
         (name,) = names
         tried = np.arange(self.sides[name].least, self.sides[name].most + 1)
         return [np.broadcast_to(symbols.evaluate(n, {name: tried}), tried.shape) for n in sizes]
@@ -99,12 +94,12 @@ class Capacities:
         if sizes not in self.bounds:
             lines = list(map(self._linear_bound, sizes))
             sides = {line.side for line in lines}
-            if len(sides) < len(lines) or len({side.argument for side in sides}) > 1:
-                raise Declined(
-                    f"sizes of {sizes} pair pixels with pixels, which no capacity bounds"
-                )
-            if (rows := self._rows(lines)) > checks.MAX_EXTENT:
-                raise Declined(f"it needs {rows} rows, past {checks.MAX_EXTENT}; split the batch")
+            is_bounded = len(sides) == len(lines) and len({side.argument for side in sides}) == 1
+            require(
+                is_bounded, f"sizes of {sizes} pair pixels with pixels, which no capacity bounds"
+            )
+            rows, limit = self._rows(lines), checks.MAX_EXTENT
+            require(rows <= limit, f"it needs {rows} rows, past {limit}; split the batch")
             self.bounds[sizes] = Bounds(max(rows, 1), tuple(max(line.most, 1) for line in lines))
         return self.bounds[sizes]
 

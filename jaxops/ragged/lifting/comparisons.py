@@ -70,11 +70,6 @@ class Assumptions:
             self.guards.setdefault(guard, []).append(self.origin())
         return guard.answer
 
-    def simplified(self, size: Size) -> Size:
-        return formulas.simplified(
-            size, self.least, symbolic.ORIGINALS["__floordiv__"], symbolic.ORIGINALS["max"]
-        )
-
 
 def _is_constant(left: Size, right: Any) -> bool:
     """Whether the difference is, so that nothing is asked of the sample."""
@@ -89,7 +84,7 @@ def _ordered(relation: str) -> Callable[..., Any]:
         guard = guard._replace(answer=known.holds_at_example(guard))
         if known.is_open or guard in known.guards:
             return known.note(guard)
-        answers = RELATIONS[relation](formulas.values(f"{left} - ({right})", known.least), 0)
+        answers = RELATIONS[relation](formulas.values(guard.difference, known.least), 0)
         return guard.answer if np.all(answers == guard.answer) else original(left, right)
 
     return compare
@@ -101,7 +96,7 @@ def _equal(known: Assumptions, _: Any, left: Size, right: Any) -> bool:
     guard = Guard(str(left), "==", str(right), True)
     if guard.negated() in known.guards or not known.holds_at_example(guard):
         return known.note(guard.negated())
-    is_always = not formulas.values(f"{left} - ({right})", known.least).any()
+    is_always = not formulas.values(guard.difference, known.least).any()
     is_equal = is_always or (known.is_open and known.is_equal(guard))
     return known.note(guard._replace(answer=is_equal))
 
@@ -120,14 +115,14 @@ def _extreme(sign: int) -> Callable[..., Any]:
             known.least |= formulas.not_negative_from(lead, known.least)
         leads = formulas.values(lead, known.least)
         if (leads >= 0).all() or (leads <= 0).all():
-            return known.simplified(left if (leads >= 0).all() else right)
-        return known.simplified(original(left, right))
+            return formulas.simplified(left if (leads >= 0).all() else right, known.least)
+        return formulas.simplified(original(left, right), known.least)
 
     return choose
 
 
 def _quotient(known: Assumptions, original: Any, size: Size, divisor: Size) -> Size:
-    return known.simplified(original(size, divisor))
+    return formulas.simplified(original(size, divisor), known.least)
 
 
 _COMPARISONS: dict[str, Callable[..., Any]] = {

@@ -69,9 +69,7 @@ class _Numbering:
     ) -> None:
         self._table: dict[Hashable, int] = {}
         self._by_shape = by_shape
-        self._numbers = {
-            n: self._new(first) for pair in pairs.items() for n in pair for first in pair[1:]
-        }
+        self._numbers = {node: self._new(a) for b, a in pairs.items() for node in (b, a)}
         for node in nodes:
             if node not in self._numbers:
                 self._numbers[node] = self._new((node.key, *map(self, node.inputs)))

@@ -4,12 +4,13 @@ JAX cannot see that two strided layers give equal sizes, and it nests `max(size,
 unpadded layer until tracing never ends.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from fractions import Fraction
 
 import jax
 import numpy as np
 
+from jaxops._jax import symbolic
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.symbols import Size
 
@@ -42,13 +43,8 @@ def not_negative_from(size: Size, least: Least) -> dict[str, int]:
     return {names[0]: int(tried[symbols.evaluate(size, {names[0]: tried}) < 0][-1]) + 1}
 
 
-def simplified(
-    size: Size, least: Least, divide: Callable[..., Size], larger: Callable[..., Size]
-) -> Size:
-    """As `(a * side + b) // c`, or the larger of that and a number, so that equal sizes look equal.
-
-    `divide` and `larger` are JAX's own operations.
-    """
+def simplified(size: Size, least: Least) -> Size:
+    """As `(a * side + b) // c`, or the larger of that and a number, so that equal sizes look equal."""
     is_polynomial = "(" not in str(size)
     if is_polynomial or len(names := symbols.names_in(size)) != 1:
         return size
@@ -66,5 +62,6 @@ def simplified(
     if a <= 0 or np.any(np.maximum(line, rising[0]) != rising):
         return size
     (side,) = jax.export.symbolic_shape(names[0], scope=size.scope)
+    divide, larger = symbolic.ORIGINALS["__floordiv__"], symbolic.ORIGINALS["max"]
     fitted = divide(a * side + b % c, c) + b // c
     return sign * (fitted if line[0] == rising[0] else larger(fitted, int(rising[0])))

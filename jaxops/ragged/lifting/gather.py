@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxops._core import checks, pixels
 from jaxops._core.parameters import Bounds
-from jaxops._graph.rewriting import Declined
+from jaxops._graph.rewriting import require
 from jaxops.primitives.resize import spread
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value, by_row
@@ -32,8 +32,8 @@ def take(
     whole = {axis: to for axis, to in enumerate(indices) if isinstance(to, int)}
     fixed = [a for a, n in enumerate(x.shape) if a not in whole and not symbols.is_symbolic(n)]
     rows = len(data) * math.prod(x.shape[axis] for axis in fixed)
-    if rows > checks.MAX_EXTENT:
-        raise Declined(f"it indexes {rows} values, past {checks.MAX_EXTENT}; split the batch")
+    limit = checks.MAX_EXTENT
+    require(rows <= limit, f"it indexes {rows} values, past {limit}; split the batch")
     index = jnp.zeros((), jnp.int32)
     for axis in symbols.spatial_axes(x.shape):
         index = index * batch.at_rows(x.shape[axis], shape) + indices[axis]
@@ -78,8 +78,7 @@ def on_rows_of(batch: Batch, x: Value, shape: Shape) -> jax.Array:
     own = symbols.spatial_sizes(x.shape)
     if own == symbols.spatial_sizes(shape):
         return x.data
-    if own:
-        raise Declined("its operands have different sizes in space")
+    require(not own, "its operands have different sizes in space")
     if has_kernels(x, shape):
         return _spread(batch, x, shape)
     return x.data[jnp.minimum(batch.grid(shape).pixels.image, len(x.data) - 1)]

@@ -32,6 +32,10 @@ class Guard(NamedTuple):
     def names(self) -> list[str]:
         return list(dict.fromkeys([*symbols.names_in(self.left), *symbols.names_in(self.right)]))
 
+    @property
+    def difference(self) -> str:
+        return f"{self.left} - ({self.right})"
+
     def holds(self, sides: Sides, xp: ModuleType = np) -> Any:
         left, right = (symbols.evaluate(size, sides, xp) for size in (self.left, self.right))
         return RELATIONS[self.relation](left, right) == self.answer

@@ -15,7 +15,7 @@ from jaxops._graph.function import Function
 from jaxops._graph.rewriting import Declined, Match, require
 from jaxops._jax.core import (
     Atom,
-    Jaxpr,
+    ClosedJaxpr,
     JaxprEqn,
     Literal,
     jaxprs_in_params,
@@ -24,6 +24,7 @@ from jaxops._jax.core import (
 )
 from jaxops.ragged.lifting.batch import Batch, Value
 from jaxops.ragged.lifting.canonical import canonical_form, needs_rule
+from jaxops.ragged.lifting.capacities import named_axes
 from jaxops.ragged.lifting.refusal import LinelessRefusal, refusal_of
 from jaxops.ragged.lifting.symbols import Shape
 
@@ -101,9 +102,8 @@ def _mean_of_present(match: RaggedMatch) -> Value | None:
     if psum is None or equation in batch.capacities.plain_divisions:
         return None
     others = tuple(axis for axis in psum.params["axes"] if axis != axis_name)
-    if scalar(equation.invars[1]) != batch.capacities.count * math.prod(
-        map(jax.lax.axis_size, others)
-    ):
+    count = batch.capacities.count * math.prod(map(jax.lax.axis_size, others))
+    if scalar(equation.invars[1]) != count:
         return None
     terms = jax.lax.psum(batch.present.sum(), others)
     return Value.shared(match.inputs[0].data / terms.clip(1).astype(match.dtype))
@@ -135,11 +135,9 @@ def usual_promotion() -> Iterator[None]:
         yield
 
 
-def run(
-    batch: Batch, jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[Value]
-) -> list[Value]:
-    function = canonical_form(jaxpr, batch.capacities.axis_name)
-    return run_function(batch, function, [*map(Value.shared, constants), *inputs])
+def run(batch: Batch, closed: ClosedJaxpr, inputs: Sequence[Value]) -> list[Value]:
+    function = canonical_form(closed.jaxpr, batch.capacities.axis_name)
+    return run_function(batch, function, [*map(Value.shared, closed.consts), *inputs])
 
 
 def run_function(batch: Batch, function: Function, inputs: Sequence[Value]) -> list[Value]:
@@ -168,6 +166,6 @@ def run_function(batch: Batch, function: Function, inputs: Sequence[Value]) -> l
 
 def lifted(batch: Batch, f: Callable[..., Any], *inputs: Value) -> list[Value]:
     """The leaves of what a function of one sample gives."""
-    trace = jax.make_jaxpr(functools.partial(f), axis_env=batch.capacities.named_axes)
-    closed = trace(*(x.type for x in inputs))
-    return run(batch, closed.jaxpr, closed.consts, inputs)
+    axes = named_axes(batch.capacities.axis_name, batch.capacities.count)
+    closed = jax.make_jaxpr(functools.partial(f), axis_env=axes)(*(x.type for x in inputs))
+    return run(batch, closed, inputs)

@@ -36,14 +36,10 @@ def is_module(value: object) -> bool:
     return isinstance(value, _Closure) or _is_nnx(value)
 
 
-def _call_function(x: Any, own: tuple[Any, ...], *others: Any) -> Any:
-    return own[0].f(x, *others)
-
-
-def as_argument(f: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """A function that takes, after the sample, `f` and its module if it has one; and those."""
+def as_argument(f: Callable[..., Any]) -> tuple[_Closure, Any]:
+    """`f` as a leaf among the arguments, and the NNX module that it is or is a method of."""
     module = f.__self__ if inspect.ismethod(f) else f
-    return _call_function, ((_Closure(f), module if _is_nnx(module) else None),)
+    return _Closure(f), module if _is_nnx(module) else None
 
 
 def _variables(modules: list[Any]) -> dict[Any, Any]:

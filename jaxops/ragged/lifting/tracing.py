@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxops._framework.factory import DECLARATIONS
-from jaxops._graph.atoms import equations_in
+from jaxops._graph.atoms import arrays_of, equations_in
 from jaxops._jax import branchless
 from jaxops._jax.core import ClosedJaxpr, Jaxpr, JaxprEqn, ShapedArray, type_of
 from jaxops.ragged.lifting import custom_derivatives, formulas, symbols
@@ -68,10 +68,9 @@ def _trace_derivatives(jaxpr: Jaxpr, axes: Sequence[tuple[Hashable, int]]) -> li
     @functools.cache
     def traced(equation: JaxprEqn) -> ClosedJaxpr | None:
         if found := custom_derivatives.rule_of(equation):
+            rule, types = found
             with contextlib.suppress(Exception):  # that matters only if it is differentiated
-                return jax.make_jaxpr(functools.partial(found[0], equation), axis_env=axes)(
-                    *found[1]
-                )
+                return jax.make_jaxpr(functools.partial(rule, equation), axis_env=axes)(*types)
         return None
 
     return [rule for rule in map(traced, equations_in(jaxpr)) if rule is not None]
@@ -126,7 +125,7 @@ def _has_window(equation: JaxprEqn) -> bool:
 def _windowed(trace: Trace) -> list[Size]:
     """The ragged kernels keep an empty image empty, where JAX pads it and runs the window."""
     windows = filter(_has_window, equations_in(trace.jaxpr))
-    atoms = (atom for equation in windows for atom in (*equation.invars, *equation.outvars))
+    atoms = (atom for equation in windows for atom in arrays_of(equation))
     return list(dict.fromkeys(n for a in atoms for n in symbols.spatial_sizes(type_of(a).shape)))
 
 

@@ -145,9 +145,7 @@ class _Verifier:
         left, right = map(symbols.names_in, (guard.left, guard.right))
         if guard.relation != "==" or len(left) != 1 or left != right:
             return False
-        return bool(
-            formulas.values(f"{guard.left} - ({guard.right})", self.main.least)[-256:].all()
-        )
+        return bool(formulas.values(guard.difference, self.main.least)[-256:].all())
 
     def _excluded(self, sides: _Sides, answered: Trace) -> Region | None:
         """For a trace that differs: the sizes that become a broken bound, unless all is well."""
@@ -164,7 +162,7 @@ class _Verifier:
         ends: dict[str, int] = {}
         for guard in tiny:
             (name,) = guard.names
-            gaps = formulas.values(f"{guard.left} - ({guard.right})", self.main.least)
+            gaps = formulas.values(guard.difference, self.main.least)
             end = self.main.least[name] + int(np.flatnonzero(gaps == 0)[-1])
             ends[name] = max(ends.get(name, 0), end)
         return [Guard(name, "<=", str(end), True) for name, end in ends.items()]

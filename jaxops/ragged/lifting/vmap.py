@@ -53,7 +53,7 @@ def _result(batch: Batch, y: Value, valid: Any, like: dict[symbols.Shape, LoDTen
     data = data.reshape(len(data), symbols.pixel_shape(shape)[-1])
     if sizes in like and like[sizes].capacity == len(data):
         return like[sizes].with_data(data)
-    # The sizes of a batch that broke a promise stay as they came, so that its NaN shows.
+    # A batch with invalid sizes has no rows, so its first sample gets a pixel to show the NaN.
     lengths = tuple(jnp.where(valid, n, jnp.arange(len(n)) == 0) for n in grid.sizes)
     return unchecked(data, lengths, grid.bounds.max_size)
 
@@ -62,7 +62,6 @@ def _result(batch: Batch, y: Value, valid: Any, like: dict[symbols.Shape, LoDTen
 class _FlatCall:
     """`f` as a function of arrays, with the random streams' counts last."""
 
-    f: Callable[..., Any]
     structure: Any
     leaves: list[Any]
     state: module_state.ModuleState
@@ -73,7 +72,8 @@ class _FlatCall:
         def with_modules(modules: list[Any]) -> Any:
             sources = iter(arrays), iter(modules)
             leaves = [next(sources[module_state.is_module(leaf)]) for leaf in self.leaves]
-            return self.f(*jax.tree.unflatten(self.structure, leaves))
+            x, (closure, _), *others = jax.tree.unflatten(self.structure, leaves)
+            return closure.f(x, *others)
 
         return self.state.call(with_modules, arrays[mapped:])
 
@@ -82,10 +82,8 @@ def _draws(
     batch: Batch, trace: tracing.Trace, call: _FlatCall, inputs: Sequence[Value]
 ) -> list[Any]:
     """How far one sample moves each random stream's count."""
-    state, places = (
-        call.state,
-        jax.tree.unflatten(trace.structure, range(len(trace.jaxpr.outvars)))[1],
-    )
+    state = call.state
+    _, places = jax.tree.unflatten(trace.structure, range(len(trace.jaxpr.outvars)))
     place_of = dict(zip(state.changed, places, strict=True))
     drawn = [path for path in state.count_paths if path in place_of]
     ends = {}
@@ -142,7 +140,7 @@ def _run(
                 count.shape,
             )
             last_counts[path] = count + batch.present.sum(dtype=count.dtype) * draws
-    values = interpreter.run(batch, trace.jaxpr, trace.closed.consts, [*inputs, *counts])
+    values = interpreter.run(batch, trace.closed, [*inputs, *counts])
     results, changed = jax.tree.unflatten(trace.structure, values)
     state.update(_state_after(call, changed, last_counts))
     like = {trace.shapes[i][:-1]: x for i, x in reversed(arguments.tensors.items())}
@@ -203,10 +201,10 @@ def vmap(
 
     def lifted(x: LoDTensor, *others: Any) -> Any:
         check_tensor(OP, "x", x)
-        function, own = module_state.as_argument(f)
-        keyed, structure = jax.tree.flatten_with_path((x, *own, *others), _is_leaf)
+        given = x, module_state.as_argument(f), *others
+        keyed, structure = jax.tree.flatten_with_path(given, _is_leaf)
         mapped = [
-            (f"others[{path[0].idx - len(own) - 1}]{jax.tree_util.keystr(path[1:])}", leaf)
+            (f"others[{path[0].idx - 2}]{jax.tree_util.keystr(path[1:])}", leaf)
             for path, leaf in keyed[1:]
             if not module_state.is_module(leaf)
         ]
@@ -214,6 +212,6 @@ def vmap(
         arguments = BatchArguments([("x", x), *mapped], *by_axis)
         leaves = [leaf for _, leaf in keyed]
         state = module_state.ModuleState(list(filter(module_state.is_module, leaves)))
-        return _lift(_FlatCall(function, structure, leaves, state), arguments, axis_name)
+        return _lift(_FlatCall(structure, leaves, state), arguments, axis_name)
 
     return lifted

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import checks
-from jaxops._graph.rewriting import Declined
+from jaxops._graph.rewriting import require
 from jaxops.lod import LoDTensor, unchecked
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value
@@ -24,8 +24,7 @@ class LoDView:
 
     def __init__(self, batch: Batch, shape: Shape, fixed: Sequence[int]) -> None:
         self.shape, self.axes = shape, [*symbols.spatial_axes(shape), *fixed]
-        if len(self.axes) > 3:
-            raise Declined(f"it spans {len(self.axes)} axes, and the kernels take 1 to 3")
+        require(len(self.axes) <= 3, f"it spans {len(self.axes)} axes, and the kernels take 1 to 3")
         grid, extents = batch.grid(shape), [shape[axis] for axis in fixed]
         # A value with no ragged axis has a row for every sample, the empty ones too.
         has_rows = batch.present if grid.sizes else jnp.ones_like(batch.present)
@@ -36,8 +35,10 @@ class LoDView:
         self._order = [*self.axes, *(a for a in range(len(shape)) if a not in self.axes)]
 
     def of(self, x: Value) -> LoDTensor:
-        if x.dtype not in checks.FLOAT_TYPES:
-            raise Declined(f"no ragged kernel takes {x.dtype}; convert it to a float")
+        require(
+            x.dtype in checks.FLOAT_TYPES,
+            f"no ragged kernel takes {x.dtype}; convert it to a float",
+        )
         channels = math.prod(self.shape[axis] for axis in self._order[len(self.axes) :])
         data = x.data.transpose(0, *(axis + 1 for axis in self._order))
         return unchecked(data.reshape(self.capacity, channels), self.sizes, self.max_size)

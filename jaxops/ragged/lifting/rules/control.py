@@ -8,19 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._graph.rewriting import Declined
+from jaxops._graph.rewriting import require
 from jaxops._jax.core import JaxprEqn
 from jaxops._jax.equations import CHECKPOINTS, scan_counts
 from jaxops.ragged.lifting import custom_derivatives as derivatives
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value, zero_unless
+from jaxops.ragged.lifting.canonical import canonical_form
 from jaxops.ragged.lifting.custom_derivatives import is_float
 from jaxops.ragged.lifting.gather import varying
-from jaxops.ragged.lifting.interpreter import RaggedMatch, lifted, rule, run
-
-
-def _call(batch: Batch, closed: Any, inputs: Sequence[Value]) -> list[Value]:
-    return run(batch, closed.jaxpr, closed.consts, inputs)
+from jaxops.ragged.lifting.interpreter import RaggedMatch, lifted, rule, run, run_function
 
 
 def _all_varying(batch: Batch, values: Sequence[Value]) -> list[Value]:
@@ -30,7 +27,8 @@ def _all_varying(batch: Batch, values: Sequence[Value]) -> list[Value]:
 @rule(*CHECKPOINTS)
 def _checkpoint(match: RaggedMatch) -> list[Value]:
     def body(inputs: list[Value]) -> list[Value]:
-        return run(match.batch.inner(), match.params["jaxpr"], (), inputs)
+        function = canonical_form(match.params["jaxpr"], match.batch.capacities.axis_name)
+        return run_function(match.batch.inner(), function, inputs)
 
     prevent_cse = bool(np.any(match.params["prevent_cse"]))
     return jax.checkpoint(body, prevent_cse=prevent_cse, policy=match.params["policy"])(
@@ -41,12 +39,11 @@ def _checkpoint(match: RaggedMatch) -> list[Value]:
 @rule("cond")
 def _cond(match: RaggedMatch) -> list[Value]:
     (index, *inputs), batch = match.inputs, match.batch
-    if index.varies:
-        raise Declined("its branch differs between samples; compute both, and use jnp.where")
+    require(not index.varies, "its branch differs between samples; compute both, and use jnp.where")
 
     def branch(closed: Any) -> list[Value]:
         inner = batch.inner()
-        return _all_varying(inner, _call(inner, closed, inputs))
+        return _all_varying(inner, run(inner, closed, inputs))
 
     return jax.lax.switch(
         index.data, [functools.partial(branch, b) for b in match.params["branches"]]
@@ -56,14 +53,13 @@ def _cond(match: RaggedMatch) -> list[Value]:
 @rule("scan")
 def _scan(match: RaggedMatch) -> list[Value]:
     batch, params = match.batch, match.params
-    if symbols.is_symbolic(params["length"]):
-        raise Declined("it loops along space")
+    require(not symbols.is_symbolic(params["length"]), "it loops along space")
     fixed, carried = scan_counts(params)
     start, stacked = match.inputs[fixed : fixed + carried], match.inputs[fixed + carried :]
 
     def body(carry: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
         inner = batch.inner()
-        results = _call(inner, params["jaxpr"], [*match.inputs[:fixed], *carry, *slices])
+        results = run(inner, params["jaxpr"], [*match.inputs[:fixed], *carry, *slices])
         pairs = zip(carry, results, strict=False)
         return [varying(inner, new) if old.varies else new for old, new in pairs], results[carried:]
 
@@ -86,7 +82,7 @@ def _scan(match: RaggedMatch) -> list[Value]:
 def _primal(equation: JaxprEqn) -> Callable[[Batch, list[Value]], list[Value]]:
     """It holds no arrays, since JAX may run a custom rule after their trace has ended."""
     body = equation.params["call_jaxpr"]
-    return lambda batch, inputs: _all_varying(batch, _call(batch, body, inputs))
+    return lambda batch, inputs: _all_varying(batch, run(batch, body, inputs))
 
 
 def _no_tangent(x: Value) -> Value:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops.ragged.lifting import symbols
-from jaxops.ragged.lifting.batch import Batch, Value
+from jaxops.ragged.lifting.batch import Batch, Value, by_row
 from jaxops.ragged.lifting.gather import broadcast, take
 from jaxops.ragged.lifting.interpreter import RaggedMatch, rule
 from jaxops.ragged.lifting.rules.moves import window_of
@@ -88,5 +88,5 @@ def _gather(match: RaggedMatch) -> Value | list[Value]:
         return result
     fill = jnp.asarray(match.params["fill_value"], match.dtype)
     # Spare rows stay 0, since `debug_nans` would report their fill.
-    spare = jnp.expand_dims(~batch.grid(shape).real, range(1, len(shape) + 1))
+    spare = by_row(~batch.grid(shape).real, len(shape))
     return Value(jnp.where(inside | spare, result.data, fill), shape)

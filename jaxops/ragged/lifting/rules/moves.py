@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core.parameters import Bounds
-from jaxops._graph.rewriting import Declined
+from jaxops._graph.rewriting import require
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value
 from jaxops.ragged.lifting.gather import broadcast, follow, take
@@ -69,10 +69,8 @@ def _fixed_runs(shape: Shape) -> list[int]:
 
 def _keeps_rows(batch: Batch, old: Shape, new: Shape) -> bool:
     """Also if it joins a sample's axes into one list of pixels, or parts such a list again."""
-    (before, after), (runs, new_runs) = (
-        map(symbols.spatial_sizes, (old, new)),
-        map(_fixed_runs, (old, new)),
-    )
+    before, after = symbols.spatial_sizes(old), symbols.spatial_sizes(new)
+    runs, new_runs = _fixed_runs(old), _fixed_runs(new)
     if before == after:
         return runs == new_runs
     if (runs[0], runs[-1]) != (new_runs[0], new_runs[-1]) or {*runs[1:-1], *new_runs[1:-1]} - {1}:
@@ -88,9 +86,7 @@ def _regrouped(batch: Batch, x: Value, shape: Shape) -> Value:
     kept = 0
     while not symbols.is_symbolic(shape[-1 - kept]) and shape[-1 - kept] == x.shape[-1 - kept]:
         kept += 1
-    flat = jnp.zeros((), jnp.int32)
-    for axis in range(len(shape) - kept):
-        flat = flat * batch.at_rows(shape[axis], shape) + batch.position(shape, axis)
+    flat = batch.flat_index(shape, range(len(shape) - kept))
     indices: list[jax.Array | int] = list(range(len(shape) - kept, len(shape)))
     for size in reversed(x.shape[: len(x.shape) - kept]):
         flat, index = jnp.divmod(flat, jnp.maximum(batch.at_rows(size, shape), 1))
@@ -105,10 +101,9 @@ def _reshape(match: RaggedMatch) -> Value:
         x = transposed(batch, x, match.params["dimensions"])
     if _keeps_rows(batch, x.shape, shape):
         return Value(x.data.reshape(len(x.data), *symbols.pixel_shape(shape)), shape)
-    if symbols.flattens(x.shape, shape):
-        raise Declined(FLATTENS)
-    if len(symbols.spatial_axes(shape)) != len(symbols.spatial_axes(x.shape)):
-        raise Declined("it mixes the sample's axes with each other and with its channels")
+    require(not symbols.flattens(x.shape, shape), FLATTENS)
+    keeps_rank = len(symbols.spatial_axes(shape)) == len(symbols.spatial_axes(x.shape))
+    require(keeps_rank, "it mixes the sample's axes with each other and with its channels")
     return _regrouped(batch, x, shape)
 
 
@@ -123,15 +118,11 @@ def window_of(
     return moved(batch, x, shape, indices)
 
 
-def _cut_axes(x: Value, shape: Shape) -> list[int]:
-    return [axis for axis, size in enumerate(shape) if size != x.shape[axis]]
-
-
 @rule("slice")
 def _slice(match: RaggedMatch) -> Value | list[Value]:
     (x,), batch, shape = match.inputs, match.batch, match.shape
     starts, steps = match.params["start_indices"], match.params["strides"] or (1,) * len(shape)
-    cut = _cut_axes(x, shape)
+    cut = [axis for axis, size in enumerate(shape) if size != x.shape[axis]]
     if not is_spatial(x, cut) and symbols.spatial_sizes(shape) == symbols.spatial_sizes(x.shape):
         return each_pixel(match, limit_indices=symbols.pixel_shape(match.params["limit_indices"]))
     return window_of(batch, x, shape, {a: batch.at_rows(starts[a], shape) for a in cut}, steps)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._graph.rewriting import Declined
+from jaxops._graph.rewriting import require
 from jaxops._jax.core import threefry2x32_p
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Value, zero_unless
@@ -25,8 +25,8 @@ def _random_bits(match: RaggedMatch) -> Value:
     (key,), batch, shape = match.inputs, match.batch, match.shape
     is_threefry = key.dtype == jax.random.key_dtype("threefry2x32")
     is_by_index = jax.config.values["jax_threefry_partitionable"]
-    if not is_threefry or not is_by_index or math.prod(key.shape) != 1:
-        raise Declined("it needs one key of JAX's default kind, threefry2x32, in its default mode")
+    is_usual = is_threefry and is_by_index and math.prod(key.shape) == 1
+    require(is_usual, "it needs one key of JAX's default kind, threefry2x32, in its default mode")
     words = jax.random.key_data(key.data)
     first, second = (
         broadcast(
@@ -34,9 +34,7 @@ def _random_bits(match: RaggedMatch) -> Value:
         ).data
         for i in (0, 1)
     )
-    index = jnp.zeros(first.shape, jnp.int32)
-    for axis, size in enumerate(shape):
-        index = index * batch.at_rows(size, shape) + batch.position(shape, axis)
+    index = jnp.broadcast_to(batch.flat_index(shape, range(len(shape))), first.shape)
     low = index.astype(np.uint32)
     high, low = threefry2x32_p.bind(first, second, jnp.zeros_like(low), low)
     if match.params["bit_width"] == 64:
@@ -54,10 +52,10 @@ def _across_samples(match: RaggedMatch) -> list[Value]:
     """Empty samples take no part."""
     batch, name = match.batch, match.equation.primitive.name
     others = tuple(axis for axis in match.params["axes"] if axis != batch.capacities.axis_name)
-    if any(map(symbols.spatial_axes, match.shapes)):
-        raise Declined("samples of different sizes cannot be combined pixel by pixel")
-    if match.params.get("axis_index_groups") or any(isinstance(axis, int) for axis in others):
-        raise Declined("it must be over whole named axes")
+    is_ragged = any(map(symbols.spatial_axes, match.shapes))
+    require(not is_ragged, "samples of different sizes cannot be combined pixel by pixel")
+    is_partial = match.params.get("axis_index_groups") or any(isinstance(a, int) for a in others)
+    require(not is_partial, "it must be over whole named axes")
     rows = [varying(batch, x).data for x in match.inputs]
     if name in ("pmax", "pmin"):  # the empty samples hold copies, which change no extreme
         totals = [getattr(jnp, name[1:])(data, 0) for data in rows]

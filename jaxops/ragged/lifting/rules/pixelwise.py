@@ -7,12 +7,14 @@ from typing import Any
 import jax
 
 from jaxops._graph.atoms import ELEMENTWISE
-from jaxops._graph.rewriting import Declined
+from jaxops._graph.rewriting import require
 from jaxops._jax.core import Tracer
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Value
 from jaxops.ragged.lifting.gather import broadcast, on_rows_of
 from jaxops.ragged.lifting.interpreter import RaggedMatch, rule
+
+_SOME_PIXELS = "it writes to some pixels only; use jnp.where on their coordinates"
 
 
 @rule(*ELEMENTWISE)
@@ -50,8 +52,7 @@ def is_spatial(x: Value, axes: Iterable[int]) -> bool:
 
 
 def _along(axes_of: Callable[[RaggedMatch], Iterable[int]], match: RaggedMatch) -> list[Value]:
-    if is_spatial(match.inputs[0], axes_of(match)):
-        raise Declined("it works along space")
+    require(not is_spatial(match.inputs[0], axes_of(match)), "it works along space")
     return each_pixel(match)
 
 
@@ -71,17 +72,14 @@ for _names, _axes_of in _AXES.items():
 @rule("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
 def _scatter(match: RaggedMatch) -> list[Value]:
     (x, indices, updates), numbers = match.inputs, match.params["dimension_numbers"]
-    if (
-        symbols.spatial_axes(indices.shape)
-        or symbols.spatial_sizes(updates.shape) != symbols.spatial_sizes(x.shape)
-        or is_spatial(x, numbers.scatter_dims_to_operand_dims)
-    ):
-        raise Declined("it writes to some pixels only; use jnp.where on their coordinates")
+    require(not symbols.spatial_axes(indices.shape), _SOME_PIXELS)
+    require(symbols.spatial_sizes(updates.shape) == symbols.spatial_sizes(x.shape), _SOME_PIXELS)
+    require(not is_spatial(x, numbers.scatter_dims_to_operand_dims), _SOME_PIXELS)
     return each_pixel(match)
 
 
 @rule("dynamic_update_slice")
 def _update_slice(match: RaggedMatch) -> list[Value]:
-    if symbols.spatial_sizes(match.inputs[1].shape) != symbols.spatial_sizes(match.shape):
-        raise Declined("it writes to some pixels only; use jnp.where on their coordinates")
+    update = match.inputs[1]
+    require(symbols.spatial_sizes(update.shape) == symbols.spatial_sizes(match.shape), _SOME_PIXELS)
     return each_pixel(match)

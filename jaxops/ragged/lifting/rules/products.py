@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxops._calling.running import bare
 from jaxops._core import checks, pixels
-from jaxops._graph.rewriting import Declined
+from jaxops._graph.rewriting import require
 from jaxops.lod import unchecked
 from jaxops.ops.conv import conv
 from jaxops.ragged.lifting import symbols
@@ -58,12 +58,14 @@ def _product(match: RaggedMatch) -> Value | list[Value]:
     (left, right), (summed, paired) = match.inputs, match.params["dimension_numbers"]
     pairs = dict(zip((*summed[0], *paired[0]), (*summed[1], *paired[1]), strict=True))
     spatial = [symbols.spatial_axes(x.shape) for x in match.inputs]
-    if all(spatial) and [pairs.get(axis) for axis in spatial[0]] != spatial[1]:
-        raise Declined("it pairs pixels with other pixels, as attention does")
+    is_aligned = not all(spatial) or [pairs.get(axis) for axis in spatial[0]] == spatial[1]
+    require(is_aligned, "it pairs pixels with other pixels, as attention does")
     if not is_spatial(left, summed[0]):
         return _dense(match, int(right.varies)) if _is_dense(match) else each_pixel(match)
-    if is_spatial(left, paired[0]):
-        raise Declined("it sums along only some of the sample's axes; multiply, then sum")
+    require(
+        not is_spatial(left, paired[0]),
+        "it sums along only some of the sample's axes; multiply, then sum",
+    )
     (terms,) = jax.vmap(match.bind)(left.data, on_rows_of(match.batch, right, left.shape))
     sizes = symbols.spatial_sizes(left.shape)
     terms = jnp.expand_dims(terms, range(1, len(sizes) + 1))

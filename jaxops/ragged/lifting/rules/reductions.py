@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxops._core import pixels
 from jaxops._core.accumulate import wide_type
 from jaxops._core.parameters import Bounds
-from jaxops._graph.rewriting import Declined
+from jaxops._graph.rewriting import require
 from jaxops.primitives.image_max import image_max_p
 from jaxops.primitives.resize import image_sum
 from jaxops.ragged.lifting import symbols
@@ -49,9 +49,7 @@ def _by_segments(
 ) -> jax.Array:
     """As `_of_each_sample`, with a row for each pixel along the `kept` axes."""
     source, target = batch.grid(x.shape), batch.grid(shape)
-    row = jnp.zeros((), jnp.int32)
-    for axis in filter(kept.__contains__, symbols.spatial_axes(x.shape)):
-        row = row * batch.at_rows(x.shape[axis], x.shape) + batch.position(x.shape, axis)
+    row = batch.flat_index(x.shape, [a for a in symbols.spatial_axes(x.shape) if a in kept])
     row = row.reshape(-1) + pixels.of_image(target.starts, source.pixels.image)
     rows = target.bounds.capacity
     segments = jnp.repeat(jnp.where(source.real, row, rows), terms.shape[1])
@@ -80,6 +78,9 @@ def _reduce(match: RaggedMatch) -> Value | list[Value]:
     (x,), axes, name = match.inputs, match.params["axes"], match.equation.primitive.name
     if not is_spatial(x, axes):
         return each_pixel(match)
-    if name not in _KINDS or (name in ("reduce_or", "reduce_and") and x.dtype != bool):
-        raise Declined("only sums, extremes, `any` and `all` can be taken over space")
+    is_bitwise = name in ("reduce_or", "reduce_and") and x.dtype != bool
+    require(
+        name in _KINDS and not is_bitwise,
+        "only sums, extremes, `any` and `all` can be taken over space",
+    )
     return reduced(match.batch, x, _KINDS[name], axes)

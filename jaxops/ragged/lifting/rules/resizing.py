@@ -11,7 +11,7 @@ import numpy as np
 from jaxops._calling.running import BARE
 from jaxops._core import checks
 from jaxops._core.parameters import Alignment, Bounds, Interpolation
-from jaxops._graph.rewriting import Declined
+from jaxops._graph.rewriting import require
 from jaxops._graph.tagging import tagged
 from jaxops._jax.core import eval_context
 from jaxops.ops.resize import resize_each
@@ -120,15 +120,14 @@ def _resize(match: RaggedMatch) -> Value:
     if method == "nearest":
         how: Interpolation | None = Interpolation("nearest", _nearest_alignment())
         steps = [functools.partial(_nearest, axis=a, size=shape[a]) for a in changed]
-    elif x.varies:
+    else:
+        require(x.varies, "it resizes an array that all samples share; broadcast it instead")
         widest = [_most_shrinking(batch, x.shape[a], shape[a]) if smooths else 1 for a in changed]
         how = Interpolation("linear", "edges") if (method, max(widest)) == ("linear", 1) else None
         steps = [
             functools.partial(_filtered, axis=a, size=shape[a], method=method, widest=w)
             for a, w in zip(changed, widest, strict=True)
         ]
-    else:
-        raise Declined("it resizes an array that all samples share; broadcast it instead")
     if how and (y := _on_the_kernel(batch, x, shape, changed, how)):
         return y
     for along in steps:

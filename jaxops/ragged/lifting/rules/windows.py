@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxops._calling.running import bare
 from jaxops._core.window import Padding
-from jaxops._graph.rewriting import Declined
+from jaxops._graph.rewriting import require
 from jaxops.ops.conv import conv
 from jaxops.ops.conv_transpose import conv_transpose
 from jaxops.ops.pool import max_pool, sum_pool
@@ -20,7 +20,7 @@ from jaxops.ragged.lifting.rules import moves
 from jaxops.ragged.lifting.rules.as_lod import LoDView
 from jaxops.ragged.lifting.rules.pixelwise import each_pixel, is_spatial
 from jaxops.ragged.lifting.rules.reductions import reduced
-from jaxops.ragged.lifting.symbols import Size
+from jaxops.ragged.lifting.symbols import Shape, Size
 
 Pairs = Sequence[tuple[Size, Size]]
 
@@ -48,19 +48,21 @@ def _padded(batch: Batch, x: Value, fill: float, pairs: Pairs, spacing: Sequence
     return moves.padded(batch, x, Value.shared(np.array(fill, x.dtype)), amounts)
 
 
-def _check_result(source: LoDView, target: LoDView) -> None:
-    if source.axes != target.axes:
-        raise Declined("its window or its padding is as large as a side of the sample")
+def _views(batch: Batch, old: Shape, new: Shape, fixed: Sequence[int]) -> tuple[LoDView, LoDView]:
+    """The views of a window's operand and of its result."""
+    source, target = LoDView(batch, old, fixed), LoDView(batch, new, fixed)
+    has_same_axes = source.axes == target.axes
+    require(has_same_axes, "its window or its padding is as large as a side of the sample")
+    return source, target
 
 
 @rule("conv_general_dilated")
 def _convolution(match: RaggedMatch) -> Value:
     (x, kernel), batch, params = match.inputs, match.batch, match.params
     (batch_axis, channels, *spatial), (outputs, inputs, *window), out = params["dimension_numbers"]
-    if kernel.varies:
-        raise Declined("its kernel differs between samples")
-    if params["batch_group_count"] > 1 or is_spatial(x, [channels]):
-        raise Declined("it takes one of the sample's axes for channels or for groups")
+    require(not kernel.varies, "its kernel differs between samples")
+    has_fixed_channels = params["batch_group_count"] == 1 and not is_spatial(x, [channels])
+    require(has_fixed_channels, "it takes one of the sample's axes for channels or for groups")
     rank, place = len(x.shape), dict(zip((batch_axis, channels, *spatial), out, strict=True))
 
     def by_axis(values: Sequence[Size], default: Size) -> list[Size]:
@@ -79,8 +81,7 @@ def _convolution(match: RaggedMatch) -> Value:
         if not is_spatial(x, [axis])
         and (x.shape[axis], shape[axis], taps[axis], pairs[axis][0]) != (1, 1, 1, 0)
     ]
-    source, target = LoDView(batch, x.shape, fixed), LoDView(batch, shape, fixed)
-    _check_result(source, target)
+    source, target = _views(batch, x.shape, shape, fixed)
     axes = source.axes
     extents = [(n - 1) * d + 1 for n, d in zip(taps, dilation, strict=True)]
     padding = _kernel_padding(x, axes, extents, strides, pairs)
@@ -114,19 +115,20 @@ def _pool(match: RaggedMatch) -> Value | list[Value]:
         match.params[n] for n in ("window_dimensions", "window_strides", "padding")
     )
     pooled = [a for a in range(len(taps)) if (taps[a], strides[a], *pairs[a]) != (1, 1, 0, 0)]
-    if math.prod((*match.params["base_dilation"], *match.params["window_dilation"])) > 1:
-        raise Declined("no pooling kernel takes dilation")
+    is_dilated = math.prod((*match.params["base_dilation"], *match.params["window_dilation"])) > 1
+    require(not is_dilated, "no pooling kernel takes dilation")
     if not is_spatial(x, pooled):
         return each_pixel(match)
     if all((taps[axis], *pairs[axis]) == (x.shape[axis], 0, 0) for axis in pooled):
         whole = reduced(batch, x, kind, pooled)
         return Value(jnp.expand_dims(whole.data, [axis + 1 for axis in pooled]), match.shape)
-    if symbols.spatial_axes((*taps, *strides)):
-        raise Declined("its window grows with the sample; resize it instead")
+    require(
+        not symbols.spatial_axes((*taps, *strides)),
+        "its window grows with the sample; resize it instead",
+    )
     fill = {"max": -np.inf, "min": np.inf, "sum": 0}[kind]
     fixed = [axis for axis in pooled if not is_spatial(x, [axis])]
-    source, target = LoDView(batch, x.shape, fixed), LoDView(batch, match.shape, fixed)
-    _check_result(source, target)
+    source, target = _views(batch, x.shape, match.shape, fixed)
     images, padding = source.of(x), _kernel_padding(x, source.axes, taps, strides, pairs)
     if padding is None:
         x, padding = _padded(batch, x, fill, pairs, (1,) * len(taps)), "VALID"
