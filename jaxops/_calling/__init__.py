@@ -1,1 +1,1 @@
-"""What the public functions share between their arguments and their primitives."""
+"""Helpers for the public ops: argument handling, and the way from there to the primitives."""

@@ -1,4 +1,4 @@
-"""What the convolutions share: their checks, and the terms added to their sums."""
+"""Argument checks, and the handling of bias and residual, for all kinds of convolution."""
 
 from typing import overload
 

@@ -1,4 +1,4 @@
-"""What the ops share that give each image of an array another size: pooling and resizing."""
+"""Argument and layout handling for pooling and resizing of dense arrays."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""What batch, group and layer norm share: their checked arguments, and the primitives' layout."""
+"""Checks the arguments of batch, group and layer norm, and reshapes them for the primitives."""
 
 import dataclasses
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What the ops that keep their input's shape share."""
+"""Calls an op that keeps its input's shape, such as an activation, on a dense or ragged batch."""
 
 from typing import Any, TypeVar
 

@@ -1,4 +1,4 @@
-"""What ops on a LoDTensor share: its checks, and the sizes, bounds and capacity of an output."""
+"""Checks an op's LoDTensor argument, and finds the sizes, bounds and capacity of its output."""
 
 import math
 import warnings

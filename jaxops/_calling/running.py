@@ -1,4 +1,4 @@
-"""The two ways to run an op's body: as a `jax.custom_vjp`, or bare, as `jaxops.lax` does."""
+"""Runs an op under a `jax.custom_vjp`, or bare, which means without one, as `jaxops.lax` does."""
 
 import dataclasses
 import functools

@@ -1,1 +1,1 @@
-"""What every layer shares: checks, static parameters, JAX's hooks, loading and settings."""
+"""Basics for the whole package: argument checks, static parameters, loading and settings."""

@@ -1,4 +1,4 @@
-"""Sums that keep their digits: float32 arithmetic for 16-bit data, and long sums in plain JAX."""
+"""Accurate summation in plain JAX: float32 accumulation for 16-bit data, and long sums."""
 
 import functools
 import math

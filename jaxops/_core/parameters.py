@@ -1,4 +1,4 @@
-"""The static parameters that primitives share with their twins."""
+"""Hashable classes for the primitives' static parameters, such as a convolution's geometry."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The programs that a fused loop runs. `ffi/common/calls/fused_loop.h` reads them."""
+"""The instruction set of fused elementwise loops, which `ffi/common/calls/fused_loop.h` decodes."""
 
 import dataclasses
 import enum

@@ -1,4 +1,4 @@
-"""Work on the `(capacity, C)` rows of ragged batches, in plain JAX."""
+"""Plain JAX helpers for a ragged batch's packed `(capacity, C)` data."""
 
 from collections.abc import Sequence
 from typing import TypeVar

@@ -1,4 +1,4 @@
-"""The sizes of a ragged batch's images as users give them: their checks, and their int32 form."""
+"""Checks the image sizes that users give for a ragged batch, and converts them to int32 arrays."""
 
 import functools
 import operator

@@ -1,1 +1,1 @@
-"""What the NNX and Linen modules share."""
+"""The computations behind the Flax modules, written once for both NNX and Linen."""

@@ -1,4 +1,4 @@
-"""What the NNX and Linen BatchNorm modules share. `module` has the attributes of Flax's."""
+"""BatchNorm's computation, for both NNX and Linen. `module` has the attributes of Flax's class."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What the NNX and Linen group, instance and layer norms share.
+"""The computation of group, instance and layer norm, for both the NNX and the Linen modules.
 
 `module` has the attributes of Flax's class. Its settings either amount to one of our ops, or Flax's
 own code runs.

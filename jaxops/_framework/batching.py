@@ -1,4 +1,4 @@
-"""vmap as one call: the mapped axis folds into the batch if it can, else into the ensemble."""
+"""The `vmap` rule of all primitives: the mapped axis joins the batch, or else the ensemble axis."""
 
 import functools
 from collections.abc import Sequence

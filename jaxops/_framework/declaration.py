@@ -1,4 +1,4 @@
-"""What an op says about one of its primitives."""
+"""`Declaration`: the description of a primitive, from which its JAX rules are generated."""
 
 import dataclasses
 import enum

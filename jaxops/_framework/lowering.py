@@ -86,7 +86,7 @@ def as_handled(
 def decomposition(
     primitive: Primitive, declaration: Declaration, platform: str, params: Mapping[str, Any]
 ) -> Callable[..., list[jax.Array]] | None:
-    """The function that stands for an equation whose form the platform does not take."""
+    """The equation as calls of our other primitives, if the platform cannot run it as it is."""
     if platform != "cpu" and declaration.off_cpu:
         return functools.partial(declaration.off_cpu, **params)
     own = {name: value for name, value in params.items() if name != "implementation"}

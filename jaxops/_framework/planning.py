@@ -1,4 +1,4 @@
-"""Asks a backend's planner what it would do with a call."""
+"""Asks the native backend which algorithm and layout it would choose for a call."""
 
 import os
 from collections.abc import Mapping, Sequence

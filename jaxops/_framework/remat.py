@@ -1,4 +1,4 @@
-"""Lets `jax.checkpoint`'s policies see a convolution in ours, as `dots_saveable` needs."""
+"""Makes `jax.checkpoint` policies such as `dots_saveable` treat our convolutions as JAX's own."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""The ops on bare primitives, with no `custom_vjp`, so that forward mode works too."""
+"""The ops without their `custom_vjp` wrapper, so that forward mode works too."""
 
 from jaxops._calling.running import bare
 from jaxops.dropin.conv_general_dilated import conv_general_dilated

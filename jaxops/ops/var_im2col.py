@@ -1,4 +1,4 @@
-"""The column matrix of a batch of differently sized images."""
+"""im2col for a batch of differently sized images: the matrix with a row for each window."""
 
 import functools
 

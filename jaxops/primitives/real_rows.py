@@ -1,4 +1,4 @@
-"""The ragged form of a pixelwise primitive, whose time follows the real rows.
+"""The ragged form of a pixelwise primitive, which skips the unused rows at the end of the batch.
 
 The dense primitive's operands are `(E, capacity, C)`, and the number of real rows, int32 `(E,)`,
 follows them. Spare rows give 0. A negative number stands for sizes that break a bound, and gives

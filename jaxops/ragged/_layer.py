@@ -1,4 +1,4 @@
-"""What the ragged layers share."""
+"""Helpers shared by the layers in `jaxops.ragged`."""
 
 import jax
 

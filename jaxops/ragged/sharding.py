@@ -1,4 +1,4 @@
-"""Deals a ragged batch out to devices."""
+"""Splits a ragged batch between devices."""
 
 import math
 

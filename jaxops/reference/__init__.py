@@ -1,1 +1,4 @@
-"""The pure-JAX twin of each primitive: its default lowering, and its higher derivatives."""
+"""Reference implementations in plain JAX, called twins: one for each primitive.
+
+A twin is the primitive's default lowering, and gives its higher derivatives.
+"""

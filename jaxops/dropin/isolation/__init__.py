@@ -1,1 +1,1 @@
-"""Traces a copy of the user's model, so that neither can change the other."""
+"""Copies the user's model for each trace, so that tracing never changes the original."""

@@ -1,4 +1,4 @@
-"""Lets a copy's methods see the copies of the layers that they close over or name as globals."""
+"""Makes a copy's methods use copies of the layers that they close over or name globally."""
 
 import contextlib
 import sys
@@ -40,7 +40,7 @@ def _subclass(kind: Any) -> type:
 
 @contextlib.contextmanager
 def overriding(members: Members, copies: Iterable[Any]) -> Iterator[None]:
-    """Moves the copies to subclasses that have these members."""
+    """Changes each copy's class to a subclass that has these members, which last until exit."""
     subclasses: dict[type, type] = {}
     for value in copies:
         if (kind := type(value)) not in members:

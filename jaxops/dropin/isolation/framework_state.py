@@ -1,6 +1,6 @@
 """Undoes what a trace does to the Linen module, Haiku transform or Keras stateless call around it.
 
-They keep names, random streams and variables on stacks of their own, which no copy can stand for.
+They keep names, random streams and variables on stacks of their own, which cannot be copied.
 """
 
 import contextlib
@@ -25,10 +25,11 @@ def _stateless_scope() -> Any:
 
 
 class FrameworkState:
-    """
+    """The objects on those stacks now.
+
     Attributes:
-      objects: all that it looks after, by id.
-      tracers: those that the last trace left in them.
+      objects: them and all that they refer to, by id.
+      tracers: the tracers that the last trace left in them.
     """
 
     def __init__(self) -> None:
@@ -42,6 +43,7 @@ class FrameworkState:
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
+        """Restores the objects on exit, and remembers what was changed, for `redo`."""
         graph = self._graph
         try:
             yield
@@ -56,7 +58,7 @@ class FrameworkState:
         self.tracers = list(filter(is_tracer, self._new.values.values()))
 
     def redo(self, values: Sequence[Any]) -> None:
-        """As the last trace left them, with `values` for its `tracers`."""
+        """Makes the last trace's changes again, with `values` in place of its `tracers`."""
         objects, changed = self.objects | self._new.values, dict(self._changed)
         memo = dict(zip(map(id, self.tracers), values, strict=True))
 

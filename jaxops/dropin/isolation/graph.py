@@ -1,4 +1,4 @@
-"""The objects that a value leads to, recorded as they are now."""
+"""The graph of all Python objects that are reachable from a model."""
 
 import collections
 import inspect
@@ -27,7 +27,7 @@ def is_tracer(value: Any) -> bool:
 
 
 def is_trace_state(value: Any) -> bool:
-    """Every NNX object has one, and may be changed or transformed only in that trace."""
+    """Whether it is NNX's record of the one trace in which an object may be changed."""
     return is_instance(value, "flax.nnx.tracers", "TraceState")
 
 
@@ -41,12 +41,12 @@ def reachable(starts: Iterable[int], neighbours: Callable[[int], Iterable[int]])
 
 
 class ObjectGraph:
-    """Everything is by `id`. It does not look into the `excluded` objects.
+    """The objects reachable from `root` now, keyed by `id`. It skips the `excluded` ones.
 
     Attributes:
-      values: all but numbers and strings.
-      contents: of those that can be copied. Cycles apart, each comes after its parts.
-      holders: the values that each is a part of.
+      values: every object but numbers and strings.
+      contents: the parts of each one that can be copied. Cycles apart, it comes after its parts.
+      holders: for each object, those that refer to it.
     """
 
     def __init__(self, root: Any, excluded: Container[int] = ()) -> None:
@@ -71,11 +71,11 @@ class ObjectGraph:
                             self.holders[part].append(id(value))
 
     def leading_to(self, keys: Iterable[int]) -> set[int]:
-        """With the keys themselves."""
+        """These objects, and all from which one of them can be reached."""
         return reachable(keys, lambda key: self.holders.get(key, ()))
 
     def stateful(self) -> set[int]:
-        """What leads to an array, or to a layer that may come to hold one."""
+        """The objects that lead to an array, or to a layer that may come to hold one."""
         return self.leading_to(
             key
             for key, value in self.values.items()
@@ -88,7 +88,7 @@ class ObjectGraph:
         return [key for key, v in values.items() if callable(v) and not inspect.isroutine(v)]
 
     def changed(self, keys: Iterable[int]) -> Iterator[tuple[int, Contents]]:
-        """Those that hold something else by now, and what."""
+        """The objects that have changed since the graph was made, and their new contents."""
         for key in keys:
             now = contents_of(self.values[key])
             if now and not now.is_same(self.contents[key]):

@@ -1,4 +1,4 @@
-"""What a Python object refers to, and how to make one like it that refers to other things.
+"""Takes a Python object apart, and builds a copy of it from other parts.
 
 `copy.deepcopy` alone cannot copy a model. It stops at functions, copies each NNX module apart from
 whatever else refers to its layers, and sends a Keras model through a saved file.
@@ -39,12 +39,15 @@ class Opaque:
 
 
 class Contents(NamedTuple):
-    """`fields` are by name, or by a slot's descriptor. A function's `keys` name its globals."""
+    """What an object refers to: its attributes, and a container's `keys` and `items`.
+
+    `fields` are keyed by name, or by a slot's descriptor. A function's `keys` name its globals.
+    """
 
     fields: dict[Any, Any]
     keys: tuple[Any, ...] = ()
     items: tuple[Any, ...] = ()
-    fixed: tuple[Any, ...] = ()  # what it is made from
+    fixed: tuple[Any, ...] = ()  # what it needs to be constructed, such as a tuple's elements
 
     def parts(self) -> tuple[Any, ...]:
         return *self.fields.values(), *self.keys, *self.items, *self.fixed
@@ -64,14 +67,14 @@ class Contents(NamedTuple):
 
 
 class _Globals(dict[str, Any]):
-    """Those that a function names. One that it finds by `globals()` is its module's."""
+    """A copied function's globals. Any that it does not name fall back to its module's."""
 
     def __missing__(self, name: str) -> Any:
         return getattr(sys.modules.get(self.get("__name__", "")), "__dict__", {})[name]
 
 
 def package_of(value: Any) -> str:
-    """For a class or a function."""
+    """The top-level package that defines a class or a function."""
     return str(value.__module__).partition(".")[0]
 
 
@@ -80,7 +83,7 @@ def is_user_file(path: str) -> bool:
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
-    """Of a library's class. One that was never imported has no instances."""
+    """`isinstance` for an optional library's class, without importing the library."""
     return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
 
 
@@ -98,7 +101,7 @@ def _global_names(code: types.CodeType) -> tuple[str, ...]:
 
 
 def _has_own_globals(f: types.FunctionType) -> bool:
-    """A library's global variables hold no weights."""
+    """Whether its globals are copied. A library's are not, since they hold no weights."""
     ours = str(f.__globals__.get("__name__")).partition(".")[0] == "jaxops"
     return not ours and is_user_file(f.__code__.co_filename)
 
@@ -112,7 +115,7 @@ def _descriptors(value: Any) -> Iterator[Any]:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """Around the class's own methods, which may compute, track or forbid."""
+    """Its `__dict__`, bypassing any `__getattribute__` of its class."""
     try:
         return object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -128,7 +131,7 @@ def _fields(value: Any) -> dict[Any, Any]:
 
 
 def _constructor_arguments(value: Any) -> tuple[Any, ...] | None:
-    """For an object that cannot change."""
+    """The parts of an immutable object, such as a tuple or a bound method. None for any other."""
     kind = type(value)
     if kind in (tuple, frozenset) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         return tuple(value)
@@ -177,7 +180,7 @@ def contents_of(value: Any) -> Contents | None:
 
 
 def empty_like(value: Any, fixed: tuple[Any, ...], namespaces: dict[int, Any]) -> Any:
-    """To be filled in. `namespaces` keeps the globals, so that a module's functions share them."""
+    """A new object for `fill` to complete. Functions share their globals through `namespaces`."""
     kind, base = type(value), _builtin_base(value)
     if kind is types.FunctionType:
         names = value.__globals__
@@ -199,7 +202,7 @@ def empty_like(value: Any, fixed: tuple[Any, ...], namespaces: dict[int, Any]) -
 
 
 def fill(value: Any, contents: Contents) -> None:
-    """In place of what it holds now."""
+    """Replaces the object's contents, in place."""
     base, pairs = _builtin_base(value), zip(contents.keys, contents.items, strict=False)
     if base is types.FunctionType:
         value.__globals__.update(pairs)

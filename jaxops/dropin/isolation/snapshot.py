@@ -1,7 +1,7 @@
-"""A record of a model or a function, from which each trace gets a copy of its own.
+"""A snapshot of a model or a function, from which each trace gets a copy of its own.
 
-Copied are the objects that lead to an array or to a layer, and those that have changed since the
-record was made. All others are the user's own, so they keep their identity and see side effects.
+An object is copied if it leads to an array or to a layer, or has changed since the snapshot. All
+others are shared with the user, so they keep their identity and see side effects.
 """
 
 import contextlib
@@ -54,7 +54,7 @@ class Change(NamedTuple):
 
 
 class Snapshot(Opaque):
-    """The `excluded` objects, by id, are never copied.
+    """Records all that `root` refers to. The `excluded` objects, by id, are never copied.
 
     With `once`, only the first trace has side effects, and every trace starts from the same state.
     """
@@ -78,7 +78,7 @@ class Snapshot(Opaque):
         self._copied = graph.leading_to(stateful | self._internals(stateful))
 
     def _internals(self, stateful: set[int]) -> set[int]:
-        """A library's layer is copied whole, or the two would share their bookkeeping."""
+        """The containers and helpers inside framework layers, which a copy must not share."""
         values, contents = self._graph.values, self._graph.contents
 
         def is_internal(part: Any) -> bool:
@@ -116,7 +116,7 @@ class Snapshot(Opaque):
         return memo
 
     def detached(self, copy_array: Callable[[Any], Any]) -> "Snapshot":
-        """One that refers to none of the model's own arrays or layers."""
+        """A snapshot that refers to none of the model's own arrays or layers."""
         arrays = {key: copy_array(v) for key, v in self._graph.values.items() if is_array(v)}
         detached = copy.copy(self)
         detached._record(self._copies(self._copied, arrays).get(id(self._roots), self._roots))
@@ -124,7 +124,7 @@ class Snapshot(Opaque):
 
     @contextlib.contextmanager
     def copy(self) -> Iterator["Copy"]:
-        """To be entered inside the trace. It shares the arrays, except the mutable ones."""
+        """Gives a copy, which shares all but the mutable arrays. Enter it inside the trace."""
         graph = self._graph
         plain = graph.contents.keys() - self._copied
         chosen = self._copied | graph.leading_to(key for key, _ in graph.changed(plain))
@@ -143,7 +143,7 @@ class Snapshot(Opaque):
 
 
 class Copy:
-    """`root` is the copy of what the snapshot was taken of. `references` are the `Ref`s' values."""
+    """One trace's copy of the model, which is `root`. It can list what the trace changed."""
 
     def __init__(
         self, graph: ObjectGraph, memo: dict[int, Any], root: Any, references: dict[int, Any]
@@ -167,7 +167,10 @@ class Copy:
         return value
 
     def _arrays_in(self, contents: Contents, others: Contents) -> dict[Any, Any]:
-        """By path, in the parts that `others` lacks. Another known object answers for its own."""
+        """The arrays, by path, in the parts of `contents` that `others` lacks.
+
+        It does not look into the snapshot's other objects, whose changes are listed separately.
+        """
         kept, found, seen = others.labelled(), {}, set()
         waiting: list[Any] = [
             ((n,), p) for n, p in contents.labelled().items() if kept.get(n) is not p
@@ -203,7 +206,7 @@ class Copy:
 
 
 def owned(array: Any) -> Any:
-    """An equal array that no later change, donation or deletion reaches."""
+    """A copy of the array that is safe from the original's mutation, donation or deletion."""
     if isinstance(array, np.ndarray):
         is_file = isinstance(array, np.memmap) and array.mode == "r"
         return array if is_file else array.copy()

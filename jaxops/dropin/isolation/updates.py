@@ -1,4 +1,4 @@
-"""Finds the state that a call really updates, as a layer in training mode does.
+"""Finds out whether a call really updates a model's state, as a layer in training mode does.
 
 Assigning is not enough: an NNX transform writes every variable back as it was, and recurrent
 layers draw keys that they never use.
@@ -31,11 +31,11 @@ _NAMES = DebugInfo("jaxops", "model", None, None)
 
 
 class Traced(NamedTuple):
-    """A call, and in words what it does to the model, if anything.
+    """A call's jaxpr, and its effects on the model, in words for an error message.
 
     Attributes:
-      update: changes state that the next call would read.
-      store: keeps a traced value, which no call reads.
+      update: how it changes state that the next call would read, if it does.
+      store: where it keeps a traced value that no call reads, if it does.
     """
 
     jaxpr: ClosedJaxpr
@@ -66,12 +66,14 @@ def _instances(copy: Copy, module: str, name: str) -> list[Any]:
 
 
 def changes_in(copy: Copy) -> list[Change]:
-    """Without the losses that Keras gathers afresh in every call."""
+    """The traced values written to the copy, except the losses that Keras gathers in every call."""
     losses = {id(vars(layer).get("_losses")) for layer in _instances(copy, "keras", "Layer")}
     return [c for c in copy.changes() if id(c.holder) not in losses and is_tracer(c.new)]
 
 
 class _Dependencies:
+    """Finds what a jaxpr's variables depend on, and whether two of them have the same value."""
+
     def __init__(self, traced: ClosedJaxpr) -> None:
         self._jaxpr = jaxpr = traced.jaxpr
         self._inputs = [*jaxpr.constvars, *jaxpr.invars]
@@ -79,13 +81,13 @@ class _Dependencies:
         self.known = {variable: value for variable, value in pairs if not is_tracer(value)}
 
     def sliced(self, results: Sequence[Atom]) -> tuple[Jaxpr, list[Var]]:
-        """What computes them, and the inputs that it needs."""
+        """The jaxpr that computes only these results, and the inputs that it needs."""
         whole = Jaxpr((), self._inputs, results, self._jaxpr.eqns, self._jaxpr.effects, _NAMES)
         jaxpr, used = dce_jaxpr(whole, [True] * len(results))
         return jaxpr, list(itertools.compress(self._inputs, used))
 
     def _value(self, variable: Var) -> Any:
-        """Any value will do for one that is traced, but a constant would hide a variance."""
+        """A value for an input. An unknown one is random, as a constant has no variance."""
         if variable in self.known:
             return self.known[variable]
         aval: Any = variable.aval
@@ -118,7 +120,7 @@ def trace(
     avals: Sequence[Any] = (),
     changes: Callable[[Copy], list[Change]] = changes_in,
 ) -> Traced:
-    """Of `call(root, *arrays)`, where `root` is a copy of what the snapshot was taken of."""
+    """Traces `call(root, *arrays)`, where `root` is a copy of the snapshot's model."""
     writes: list[_Write] = []
     built: list[str] = []
 

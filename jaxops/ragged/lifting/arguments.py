@@ -1,4 +1,4 @@
-"""Checks a lifted call's arguments, and lays them out as a batch and its values."""
+"""Checks the arguments of `ragged.vmap`'s function, and converts them to a `Batch` and `Value`s."""
 
 import math
 from collections.abc import Sequence, Set
@@ -26,7 +26,7 @@ _SIDES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width"
 
 
 class BatchArguments:
-    """`leaves` are LoDTensors and arrays with an entry for each sample. The first is the sample."""
+    """`leaves` are named LoDTensors and arrays with an entry for each sample. The first is `x`."""
 
     def __init__(
         self,
@@ -107,7 +107,10 @@ class BatchArguments:
     def _problems(
         self, capacities: Capacities, trace: Trace, sizes: dict[int, Any], sides: Sides, xp: Any
     ) -> Any:
-        """For each way to go wrong, the samples that do, the argument, and the words for it."""
+        """Yields, for each rule on sizes, a mask of the samples that break it, and whom to blame.
+
+        That is the argument's index, and the end of the error message.
+        """
         for name, side in capacities.sides.items():
             length, least = sizes[side.argument][side.axis], side.least * side.unit
             problem = f"which multiple_of={side.unit} does not divide; crop or pad it"

@@ -1,4 +1,4 @@
-"""A lifted batch's run-time sizes, and the values that are laid out by them."""
+"""How a lifted function's arrays are stored for a whole batch, and the samples' run-time sizes."""
 
 import dataclasses
 import functools
@@ -27,12 +27,14 @@ def with_shape(like: ShapedArray, shape: Shape) -> ShapedArray:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Value:
-    """One of the traced function's arrays, for all samples.
+    """One of the traced function's arrays, for all samples at once. Lifting rules take and give it.
 
     Attributes:
-      data: if it `varies`, `(rows, *pixel_shape(shape))`, with a row for each pixel of each sample, or for
-        each sample if the shape has no symbolic size. Otherwise the array that all samples share.
-      shape: as one sample has it.
+      data: if it `varies`, `(rows, *pixel_shape(shape))`. There is a row for each pixel of each
+        sample, or one for each sample if the shape has no symbolic size. So a shape of `(h, w, 3)`
+        has data of `(capacity, 1, 1, 3)`, and `(3,)` has `(B, 3)`.
+      shape: its shape in one sample, where a size may be symbolic.
+      varies: whether it differs between samples. If not, `data` is the array that they share.
     """
 
     data: Any
@@ -41,6 +43,7 @@ class Value:
 
     @classmethod
     def shared(cls, array: Any) -> Self:
+        """An array that is the same for all samples, such as a weight."""
         return cls(array, jnp.shape(array), False)
 
     @property
@@ -54,7 +57,7 @@ class Value:
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
-    """The rows of the values that have one tuple of symbolic sizes."""
+    """Which sample and pixel each row belongs to, for all values of the same symbolic sizes."""
 
     sizes: tuple[jax.Array, ...]
     bounds: Bounds
@@ -62,11 +65,12 @@ class Grid:
 
     @functools.cached_property
     def real(self) -> jax.Array:
+        """`(rows,)`, False for the spare rows."""
         return pixels.real_rows(self.sizes, self.bounds.capacity) if self.sizes else self.present
 
     @functools.cached_property
     def areas(self) -> jax.Array:
-        """`(1, B)`. Sums and spreads that share this very array can share a loop."""
+        """Pixels in each sample, `(1, B)`. Ops can be fused only if they share this very array."""
         return pixels.areas(self.sizes)[None]
 
     @functools.cached_property
@@ -77,11 +81,12 @@ class Grid:
 
     @functools.cached_property
     def starts(self) -> jax.Array:
+        """Each sample's first row, `(B,)`."""
         return pixels.offsets(self.sizes) if self.sizes else self.pixels.image
 
 
 def by_row(values: jax.Array, rank: int) -> jax.Array:
-    """`(rows,)`, so that it broadcasts against the data of a value of this rank."""
+    """Reshapes `(rows,)` to broadcast against the data of a value of this rank."""
     return jnp.expand_dims(values, range(1, rank + 1))
 
 
@@ -101,11 +106,18 @@ _with_real_gradient.defjvps(lambda tangent, _, __, real: zero_unless(real, tange
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass
 class Batch:
-    """Empty samples have no rows. Where each sample has an entry, they hold a copy of a present
-    sample's, which keeps NaN out of the gradients. Spare rows may hold anything.
+    """The run-time sizes of the B samples, from which a rule computes indices.
+
+    `position(shape, axis)` gives each row's coordinate, and `at_rows(size, shape)` the value of a
+    symbolic size in each row's sample. Both broadcast against the data of a `Value` of that shape.
+
+    The spare rows, after the last sample's pixels, may hold anything. An empty sample has no
+    pixels. In a value with a row for each sample, its row is a copy of a present sample's, which
+    keeps NaN out of the gradients.
 
     Attributes:
-      sides: `(B,)` for each symbol.
+      capacities: what is known before the batch runs, such as the number of samples.
+      sides: for each symbol, its value in each sample, `(B,)`.
       present: `(B,)`, False for the empty samples.
       in_rule: whether a custom derivative is being lifted. JAX transposes what that computes.
     """
@@ -124,11 +136,11 @@ class Batch:
         return cls(static[0], arrays[0], arrays[1], static[1])
 
     def inner(self, in_rule: bool = False) -> "Batch":
-        """For a function that JAX traces on its own, whose arrays must not be kept here."""
+        """A copy for a function that JAX traces separately, whose tracers must not stay here."""
         return Batch(self.capacities, self.sides, self.present, self.in_rule or in_rule)
 
     def size(self, size: Size) -> jax.Array:
-        """`(B,)`."""
+        """The value of a size in each sample, `(B,)`."""
         value = symbols.evaluate(size, self.sides, jnp)
         return jnp.broadcast_to(jnp.asarray(value, jnp.int32), self.present.shape)
 
@@ -144,19 +156,19 @@ class Batch:
         return jnp.where(self.present, jnp.arange(self.capacities.count), jnp.argmax(self.present))
 
     def value(self, data: jax.Array, shape: Shape) -> Value:
-        """For data that may not be right yet at the empty samples."""
+        """Makes a `Value`. If it has a row for each sample, fills in those of the empty samples."""
         if not symbols.spatial_axes(shape) and self.capacities.count:
             data = data[self._nonempty_indices]
         return Value(data, shape)
 
     def at_rows(self, size: Size, shape: Shape) -> jax.Array | int:
-        """A size, to broadcast against the data of a value of `shape`."""
+        """A size's value in each row's sample, to broadcast against the data of a `shape` value."""
         if not symbols.is_symbolic(size):
             return size
         return by_row(pixels.of_image(self.size(size), self.grid(shape).pixels.image), len(shape))
 
     def position(self, shape: Shape, axis: int) -> jax.Array:
-        """The index along an axis, to broadcast against the data of a value of `shape`."""
+        """Each element's index along an axis, to broadcast against the data of a `shape` value."""
         if not symbols.is_symbolic(shape[axis]):
             others = [i for i in range(len(shape) + 1) if i != axis + 1]
             return jnp.expand_dims(jnp.arange(shape[axis], dtype=jnp.int32), others)
@@ -171,7 +183,7 @@ class Batch:
         return index
 
     def at_every_row(self, array: Any, shape: Shape) -> jax.Array:
-        """A shared array. Its gradient leaves out the spare rows, where zero may meet NaN."""
+        """Repeats a shared array for each row. Its gradient skips any NaN in the spare rows."""
         grid = self.grid(shape)
         data = jax.lax.broadcast(array, (grid.bounds.capacity,))
         is_constant = not isinstance(array, Tracer)

@@ -1,4 +1,4 @@
-"""One sample's jaxpr in the form that the lifting rules see."""
+"""Prepares a jaxpr for lifting: inlines calls, and merges padding into the window that reads it."""
 
 import weakref
 from collections.abc import Hashable, Iterator
@@ -15,12 +15,12 @@ from jaxops.dropin.rules import padding
 from jaxops.ragged.lifting import custom_derivatives, symbols
 from jaxops.ragged.lifting.resize_calls import resizing_of
 
-# `pmean.py` picks out equations before they are lifted, so each jaxpr must have one form.
+# `pmean.py` picks out equations before they are lifted, so each jaxpr is converted only once.
 _forms: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, Function]] = weakref.WeakKeyDictionary()
 
 
 def needs_rule(equation: JaxprEqn, axis_name: Hashable | None) -> bool:
-    """Whether it has to do with sizes, or with other samples."""
+    """Whether it involves a symbolic size or other samples. If not, `jax.vmap` can lift it."""
     axes = jax.tree.leaves([equation.params.get(name) for name in ("axes", "axis_name")])
     return (
         equation.primitive.name == "dim_as_value"
@@ -41,7 +41,7 @@ def _pad_before_window(match: Match, pad: JaxprEqn, x: Atom, fill: Atom) -> Repl
 
 
 def canonical_form(jaxpr: Jaxpr, axis_name: Hashable | None) -> Function:
-    """Its constants are its first inputs."""
+    """The jaxpr as the lifting rules see it. Its constants become its first inputs."""
 
     def inlines(call: JaxprEqn) -> bool:
         name = call.primitive.name
@@ -58,7 +58,7 @@ def canonical_form(jaxpr: Jaxpr, axis_name: Hashable | None) -> Function:
 
 
 def canonical_forms_in(jaxpr: Jaxpr, axis_name: Hashable | None) -> Iterator[Function]:
-    """Its own, and those of its loops' bodies and the like."""
+    """The jaxpr's canonical form, and those of the loop bodies and other functions in it."""
     yield (function := canonical_form(jaxpr, axis_name))
     for equation in function.equations:
         for inner in jaxprs_in_params(equation.params):

@@ -1,4 +1,4 @@
-"""What is known of a lifted batch before it runs: its bounds, and the rows that each size needs."""
+"""Static bounds on how many rows each intermediate array of a lifted function needs."""
 
 import dataclasses
 import itertools
@@ -42,8 +42,13 @@ class _LinearBound(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Capacities:
-    """`bounds` has an entry for each tuple of symbolic sizes so far. Arrays of equal sizes share
-    it, and so have their pixels in the same rows. `plain_divisions` are known not to be `pmean`'s.
+    """What is known about a batch before it runs.
+
+    Attributes:
+      count: the number of samples.
+      bounds: for each tuple of symbolic sizes so far. Arrays of equal sizes share an entry, and so
+        have their pixels in the same rows.
+      plain_divisions: the divisions that are known not to come from `pmean`; see `pmean.py`.
     """
 
     count: int
@@ -54,7 +59,7 @@ class Capacities:
     _linear_bounds: dict[Size, _LinearBound] = dataclasses.field(default_factory=dict)
 
     def at_every_size(self, *sizes: Size) -> list[np.ndarray]:
-        """The values of formulas that share one symbol."""
+        """Evaluates formulas in one and the same symbol at each value that it can have."""
         names = {name for size in sizes for name in symbols.names_in(size)}
         require(len(names) == 1, f"a size of {sizes[0]} mixes the sample's axes")
         (name,) = names
@@ -72,7 +77,10 @@ class Capacities:
         return self._linear_bounds[size]
 
     def _rows(self, lines: list[_LinearBound]) -> int:
-        """Multiplies the lines out. Over the batch, no product of sides sums past the capacity."""
+        """Bounds the batch's total number of pixels, by expanding the product of the linear bounds.
+
+        Summed over the batch, no product of sides can exceed the argument's capacity.
+        """
         capacity, rows = lines[0].side.bounds.capacity, 0.0
         for sloped in itertools.product((False, True), repeat=len(lines)):
             sides = [line.side for line in itertools.compress(lines, sloped)]
@@ -82,7 +90,7 @@ class Capacities:
         return min(round(rows), self.count * math.prod(line.most for line in lines))
 
     def representative(self, sizes: Shape) -> Shape:
-        """Formulas can be equal and yet hash apart. The first to come stands for them all."""
+        """The first tuple seen that equals `sizes`. Equal formulas can have different hashes."""
         return (
             sizes if sizes in self.bounds else next((s for s in self.bounds if s == sizes), sizes)
         )

@@ -1,6 +1,7 @@
 """Answers the comparisons of symbolic sizes that come up while one sample's function is traced.
 
-Whoever asks gets the same answer, and each answer is kept as a guard, as in PyTorch's compiler.
+JAX would raise an error for most of them. We answer as for one example size, whether the user's
+code or a library asks, and record each answer as a guard, as PyTorch's compiler does.
 """
 
 import contextlib
@@ -31,16 +32,16 @@ _thread = _Thread()
 
 @dataclasses.dataclass
 class Assumptions:
-    """How one trace's questions are answered, and the `guards` that came of it.
+    """How one trace's comparisons are answered, and the guards that record the answers.
 
     Attributes:
       least: each symbol's lower bound.
-      example: the sides for which comparisons are answered.
-      is_equal: given the formulas of two sizes that are equal at the example but not everywhere,
-        whether to say so. Only a trace that never does can be lifted.
-      optimistic: whether `least` rises where that makes `max(size, 0)` the size itself.
-      origin: for an error message, says where a question comes from.
-      guards: each with the origins of its questions.
+      example: a value for each symbol. Comparisons are answered as they come out for these.
+      is_equal: answers `==` for two sizes that are equal in the example, but not always. A trace
+        can be lifted only if this says no.
+      optimistic: whether to raise `least` when that simplifies `max(size, 0)` to `size`.
+      origin: gives the stack of the current comparison, for an error message.
+      guards: each answer so far, with the origins of the comparisons that got it.
     """
 
     least: dict[str, int]
@@ -66,13 +67,14 @@ class Assumptions:
         return bool(guard.holds({n: max(v, self.least[n]) for n, v in self.example.items()}))
 
     def note(self, guard: Guard) -> bool:
+        """Records the guard, unless the trace has ended, and gives its answer."""
         if self.is_open:
             self.guards.setdefault(guard, []).append(self.origin())
         return guard.answer
 
 
 def _is_constant(left: Size, right: Any) -> bool:
-    """Whether the difference is, so that nothing is asked of the sample."""
+    """Whether two symbolic sizes differ by a constant, so that comparing them needs no guard."""
     return symbols.is_symbolic(right) and not symbols.is_symbolic(left - right)
 
 
@@ -106,6 +108,8 @@ def _truth(known: Assumptions, _: Any, size: Size) -> bool:
 
 
 def _extreme(sign: int) -> Callable[..., Any]:
+    """Makes `max` for a sign of 1, and `min` for -1. They need no guard."""
+
     def choose(known: Assumptions, original: Any, left: Size, right: Size) -> Size:
         lead = sign * (left - right)
         if not symbols.is_symbolic(lead):
@@ -142,7 +146,7 @@ _ANSWERS = _COMPARISONS | _OPERATIONS
 
 
 def _operand(value: Any, scope: Any, takes_fractions: bool) -> Any:
-    """As a size of this scope or a Python number. None if it is neither."""
+    """Converts the other operand to a size of this scope or a Python number, or else to None."""
     if symbols.is_symbolic(value):
         return value if value.scope is scope else None
     if isinstance(value, np.ndarray) and not value.shape:
@@ -168,4 +172,5 @@ def _answer(known: Assumptions, name: str, size: Size, *others: Any) -> Any:
 
 
 def new_scope(known: Assumptions) -> jax.export.SymbolicScope:
+    """A scope whose symbolic sizes have their comparisons answered by `known`."""
     return symbolic.scope_with(functools.partial(_answer, known))

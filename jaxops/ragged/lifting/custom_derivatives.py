@@ -1,4 +1,4 @@
-"""The rule of a `custom_jvp` or `custom_vjp` equation, as a function of one sample's arrays."""
+"""Turns the derivative of a `custom_jvp` or `custom_vjp` equation into a function to be lifted."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from jaxops._jax.core import JaxprEqn
 
 
 def is_ours(equation: JaxprEqn) -> bool:
-    """Our ops' custom rules only find the true derivative faster."""
+    """Whether it is one of our ops, whose custom rule only finds the true derivative faster."""
     source = equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info
     return any(str(module.__file__) in source for module in (running, statistics))
 
@@ -23,7 +23,7 @@ def is_float(array: Any) -> bool:
 def _of_floats(
     equation: JaxprEqn, arrays: Sequence[jax.Array]
 ) -> tuple[Callable[..., Any], list[jax.Array]]:
-    """The equation as a function of its float operands alone, and those."""
+    """The equation as a function of its float operands alone, and those operands."""
     places, primitive = [i for i, a in enumerate(arrays) if is_float(a)], equation.primitive
 
     def f(*floats: jax.Array) -> list[jax.Array]:

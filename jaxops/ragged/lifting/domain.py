@@ -1,4 +1,4 @@
-"""The sizes that a batch's samples can have, and the few of them that are worth trying."""
+"""The set of sizes that a batch's samples can have, and the choice of sizes to test."""
 
 import dataclasses
 import math
@@ -9,13 +9,13 @@ import numpy as np
 
 from jaxops.ragged.lifting.guards import Guard
 
-_GRID = 1 << 14  # points at which guards are first looked at
+_GRID = 1 << 14  # roughly how many points `grid` gives
 _LONGEST_LINE = 1 << 22
 
 
 @dataclasses.dataclass(frozen=True)
 class Domain:
-    """A point is an array with a side for each symbol.
+    """Bounds on each symbol. A point is one sample's size: an array with a value for each symbol.
 
     Attributes:
       areas: for each argument, its symbols and the most that their product can be.
@@ -28,7 +28,7 @@ class Domain:
     samples: Mapping[int, Mapping[str, int]] | None
 
     def narrowed(self, least: Mapping[str, int]) -> Self:
-        """To these symbols, from these sides on."""
+        """The domain of these symbols alone, with these lower bounds."""
         return dataclasses.replace(self, least=least)
 
     @property
@@ -46,6 +46,7 @@ class Domain:
         return np.array([sides[name] for name in self.least])
 
     def holds(self, points: np.ndarray) -> np.ndarray:
+        """Whether each point is in the domain."""
         sides = self.sides(points)
         inside = (points >= self.point(self.least)) & (points <= self.point(self.most))
         fits = (
@@ -87,7 +88,7 @@ class Domain:
 
 
 def common_sizes_first(points: np.ndarray) -> np.ndarray:
-    """Squares, and then sides with few odd factors, are the likeliest to be in someone's table."""
+    """Sorts squares first, then sides with small odd factors, as code often names those."""
     odd_part = (points // (points & -points)).max(1)
     is_oblong = (points != points[:, :1]).any(1)
     return points[np.lexsort((points.sum(1), odd_part, is_oblong))]

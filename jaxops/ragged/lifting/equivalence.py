@@ -1,7 +1,8 @@
-"""Whether two traces of a function compute the same thing at one size.
+"""Decides whether two traces of a function compute the same thing at one size.
 
-JAX writes slices, shortcuts and the like differently from size to size, so equal equations are too
-much to ask. The equations that both have are paired. What lies between those is run on random data.
+JAX emits different equations for slices and the like at different sizes, so the jaxprs need not be
+equal. We pair the equations that both have, as a diff does, and then check that each pair gets
+equal inputs, by running the unpaired equations between them on random data.
 """
 
 import difflib
@@ -18,7 +19,7 @@ from jaxops._graph.tagging import tagged
 from jaxops._jax.core import JaxprEqn, Tracer, eval_context
 from jaxops.ragged.lifting.flattening import FlatArray, FlatGraph, FlatNode
 
-# These are never paired: two that look alike are too often different steps.
+# These are never paired, since two that look alike are often different steps of the function.
 _MOVES = (
     *("broadcast_in_dim", "reshape", "transpose", "rev", "pad", "concatenate"),
     *("slice", "dynamic_slice", "gather", "convert_element_type"),
@@ -45,7 +46,7 @@ def _needed(arrays: Iterable[FlatArray], ends: Any = ()) -> set[FlatNode]:
 
 
 def _paired(first: list[FlatNode], second: list[FlatNode]) -> dict[FlatNode, FlatNode]:
-    """From the second's nodes to the first's."""
+    """Maps nodes of the second graph to their counterparts in the first."""
     first, second = (
         [
             n
@@ -62,7 +63,7 @@ def _paired(first: list[FlatNode], second: list[FlatNode]) -> dict[FlatNode, Fla
 
 
 class _Numbering:
-    """Equal numbers mean equal values, if each of the `pairs` is equal."""
+    """Value numbering: arrays with equal numbers are equal, provided that the `pairs` are."""
 
     def __init__(
         self, nodes: Sequence[FlatNode], pairs: dict[FlatNode, FlatNode], by_shape: bool
@@ -98,7 +99,7 @@ def _random(rng: np.random.Generator, size: int, dtype: Any) -> Any:
 def _run(
     pairs: list[tuple[FlatArray, FlatArray]], nodes: list[FlatNode], number: _Numbering
 ) -> list[Any]:
-    """The pairs' values. The inputs that are not among the `nodes` are random, unless known."""
+    """Runs the `nodes` to find the pairs' values. Inputs with no known value are random."""
     rng, inner, given = np.random.default_rng(0), set(nodes), {}
     wanted = [array for pair in pairs for array in pair]
     for array in (*wanted, *(array for node in nodes for array in node.inputs)):
@@ -156,7 +157,10 @@ def _compare_between(
     live: list[FlatNode],
     by_shape: bool,
 ) -> tuple[Comparison, list[FlatNode | None]]:
-    """Also the second's paired nodes whose inputs differ. None stands for the results."""
+    """Checks that paired nodes get equal inputs, and that the graphs' results are equal.
+
+    It also lists the second graph's nodes whose inputs differ, with None for the results.
+    """
     ends, number = {*paired, *paired.values()}, _Numbering(live, paired, by_shape)
     alike: list[Any] = [(a.inputs, b.inputs, b) for b, a in paired.items()]
     open_pairs: dict[Hashable, tuple[tuple[FlatArray, FlatArray], list[FlatNode | None]]] = {}

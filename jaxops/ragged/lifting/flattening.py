@@ -1,6 +1,6 @@
-"""A jaxpr at concrete sizes, as a flat graph in which spelling matters as little as it can.
+"""Turns a jaxpr at concrete sizes into a normalised graph, for `equivalence.py` to compare.
 
-Calls are opened, arithmetic on sizes is done, and moves that keep the order of values are dropped.
+Calls are inlined, arithmetic on sizes is folded, and reshapes that keep the values' order vanish.
 """
 
 import dataclasses
@@ -77,7 +77,7 @@ def _concretized(value: Any, sides: Sides) -> Any:
 
 
 def _key(value: Any) -> Hashable:
-    """Functions are made anew in each trace, so they go by what they are written as."""
+    """A hashable form of a parameter. Functions are new in each trace, so go by name or by text."""
     if isinstance(value, tuple):
         return tuple(map(_key, value))
     if isinstance(value, Jaxpr | ClosedJaxpr) or not isinstance(value, Hashable):
@@ -176,7 +176,7 @@ class FlatGraph:
 def _keeps_order(name: str, params: dict[str, Any], x: FlatArray, result: FlatArray) -> bool:
     if (size := math.prod(x.shape)) != math.prod(result.shape) or x.dtype != result.dtype:
         return False
-    if name == "gather":  # as which a slice is written if there are symbolic sizes
+    if name == "gather":  # JAX writes a slice as a gather if there are symbolic sizes
         fills = params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
         return params["slice_sizes"] == x.shape and not fills
     view = moves.view_for(name, params, x.shape, result.shape)

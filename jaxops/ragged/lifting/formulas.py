@@ -1,4 +1,4 @@
-"""Compares and simplifies symbolic sizes by their values, where JAX goes by their spelling.
+"""Compares and simplifies symbolic sizes by evaluating them, where JAX goes by their form.
 
 JAX cannot see that two strided layers give equal sizes, and it nests `max(size, 0)` at each
 unpadded layer until tracing never ends.
@@ -24,7 +24,7 @@ Least = Mapping[str, int]  # each symbol's lower bound
 
 
 def values(size: Size, least: Least) -> np.ndarray:
-    """At a spread of the sides that are allowed. One symbol's are in rising order."""
+    """Evaluates a size at many allowed sides. With only one symbol, they are in rising order."""
     names = symbols.names_in(size)
     offsets = _OFFSETS if len(names) == 1 else _FEW_OFFSETS[:: 1 + len(names) // 4]
     tried = np.meshgrid(*(least[name] + offsets for name in names), sparse=True)
@@ -32,7 +32,7 @@ def values(size: Size, least: Least) -> np.ndarray:
 
 
 def not_negative_from(size: Size, least: Least) -> dict[str, int]:
-    """The higher bound on its one symbol from which it is never negative, if there is one."""
+    """A raised lower bound for the size's one symbol, above which it is never negative, or `{}`."""
     holds, names = values(size, least) >= 0, symbols.names_in(size)
     if holds.all() or len(names) != 1:
         return {}
@@ -44,7 +44,10 @@ def not_negative_from(size: Size, least: Least) -> dict[str, int]:
 
 
 def simplified(size: Size, least: Least) -> Size:
-    """As `(a * side + b) // c`, or the larger of that and a number, so that equal sizes look equal."""
+    """Rewrites a size as `(a * side + b) // c`, so that equal sizes look equal.
+
+    If it is constant for small sides, the result is the larger of that formula and a number.
+    """
     is_polynomial = "(" not in str(size)
     if is_polynomial or len(names := symbols.names_in(size)) != 1:
         return size

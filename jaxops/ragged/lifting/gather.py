@@ -1,4 +1,4 @@
-"""Moves values between rows: the one mechanism under broadcasts, pads, slices and lookups."""
+"""Gathers and broadcasts on a ragged batch, on which the rules for pads and slices are built."""
 
 import math
 from collections.abc import Sequence
@@ -22,10 +22,14 @@ def take(
     indices: Sequence[jax.Array | int],
     inside: jax.Array | bool = True,
 ) -> Value:
-    """The value of `shape` that reads `x` at `indices`, and is 0 where it is not `inside`.
+    """Gathers within each sample: the value of `shape` whose elements are x's at `indices`.
 
-    There is an index for each of x's axes, which broadcasts against the result's data. An int
-    instead names the result's axis that a fixed axis becomes, whole, which is much faster.
+    Args:
+      indices: one for each of x's axes. An array broadcasts against the result's data, and is
+        usually computed from `batch.position(shape, axis)`. An int instead names the result's axis
+        that a fixed axis of x becomes, whole, which is much faster.
+      inside: a mask that broadcasts likewise. Where it is False the result is 0, and the indices
+        may be out of range.
     """
     grid, rank = batch.grid(shape), len(shape)
     data = x.data if x.varies else jnp.expand_dims(x.data, 0)
@@ -56,11 +60,12 @@ def take(
 
 
 def follow(batch: Batch, x: Value, axis: int, shape: Shape, to: int) -> jax.Array | int:
-    """The index for an axis of x that becomes the result's axis `to` unchanged."""
+    """The index, for `take`, of an axis of x that becomes the result's axis `to` unchanged."""
     return batch.position(shape, to) if symbols.is_symbolic(x.shape[axis]) else to
 
 
 def _spread(batch: Batch, x: Value, shape: Shape) -> jax.Array:
+    """Repeats each sample's one row for all of its pixels."""
     grid, flat = batch.grid(shape), x.data.reshape(1, len(x.data), math.prod(x.shape))
     rows = spread(flat, grid.areas, bounds=Bounds(grid.bounds.capacity), implementation=None)
     return rows.reshape(grid.bounds.capacity, *x.shape)
@@ -72,7 +77,7 @@ def has_kernels(x: Value, shape: Shape) -> bool:
 
 
 def on_rows_of(batch: Batch, x: Value, shape: Shape) -> jax.Array:
-    """x's data on the rows of `shape`, for an x with no symbolic size or with the very same."""
+    """x's data, repeated to the rows of `shape`. x has the same symbolic sizes, or none."""
     if not x.varies:
         return batch.at_every_row(x.data, shape)
     own = symbols.spatial_sizes(x.shape)
@@ -104,4 +109,5 @@ def broadcast(batch: Batch, x: Value, shape: Shape, axes: Sequence[int]) -> Valu
 
 
 def varying(batch: Batch, x: Value) -> Value:
+    """x with rows of its own, if it was shared by all samples."""
     return x if x.varies else Value(batch.at_every_row(x.data, x.shape), x.shape)

@@ -1,4 +1,4 @@
-"""Runs a jaxpr of one sample on a batch, an equation at a time."""
+"""Runs a jaxpr of one sample on a ragged batch, by applying a lifting rule to each equation."""
 
 import contextlib
 import dataclasses
@@ -31,7 +31,14 @@ from jaxops.ragged.lifting.symbols import Shape
 
 @dataclasses.dataclass(frozen=True)
 class RaggedMatch(Match):
-    """An equation of one sample's function, and its operands for the whole batch."""
+    """What a lifting rule is given: an equation of one sample's function, and the batch's operands.
+
+    Attributes:
+      equation, params: the equation, at symbolic sizes, and its parameters.
+      batch: the samples' run-time sizes.
+      inputs: a `Value` for each operand.
+      shape, dtype: those of the first result, in one sample. `shapes` has every result's shape.
+    """
 
     batch: Batch
     inputs: list[Value]
@@ -49,6 +56,7 @@ class RaggedMatch(Match):
         return type_of(self.equation.outvars[0]).dtype
 
     def bind(self, *arrays: Any, **changes: Any) -> list[Any]:
+        """Applies the equation's primitive to these arrays, with some parameters changed."""
         primitive = self.equation.primitive
         if not any(jaxprs_in_params(self.params)):
             # In a shard_map the sizes vary by device, and so does all that is laid out by them.
@@ -58,6 +66,7 @@ class RaggedMatch(Match):
         return list(results) if primitive.multiple_results else [results]
 
     def values(self, arrays: Sequence[jax.Array]) -> list[Value]:
+        """Makes the equation's results from their data."""
         return list(map(Value, arrays, self.shapes))
 
 
@@ -67,7 +76,12 @@ _RULES: dict[str, LiftingRule] = {}
 
 
 def rule(*primitives: str) -> Callable[[_Rule], _Rule]:
-    """Registers how equations of these primitives run on a batch."""
+    """Registers a lifting rule for the primitives of these names.
+
+    The rule takes a `RaggedMatch`, and returns a `Value` for each of the equation's results. It
+    calls `require(condition, reason)` for what it cannot lift, and the user sees the reason in a
+    TypeError. It is used only for equations with a symbolic size or the samples' named axis.
+    """
 
     def register(function: _Rule) -> _Rule:
         _RULES.update(dict.fromkeys(primitives, function))
@@ -130,7 +144,7 @@ def _apply(match: RaggedMatch) -> Sequence[Value]:
 
 @contextlib.contextmanager
 def usual_promotion() -> Iterator[None]:
-    """For our index arithmetic. The user's function has been traced under the user's rules."""
+    """Allows the promotions in our index arithmetic, whatever the user's own settings are."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
 
@@ -165,7 +179,11 @@ def run_function(batch: Batch, function: Function, inputs: Sequence[Value]) -> l
 
 
 def lifted(batch: Batch, f: Callable[..., Any], *inputs: Value) -> list[Value]:
-    """The leaves of what a function of one sample gives."""
+    """Runs `f`, a JAX function of one sample's arrays, on the batch, and gives its results' leaves.
+
+    With it a rule can be written in terms of other operations: `lifted(match.batch, lambda x: x -
+    x.mean(), *match.inputs)`.
+    """
     axes = named_axes(batch.capacities.axis_name, batch.capacities.count)
     closed = jax.make_jaxpr(functools.partial(f), axis_env=axes)(*(x.type for x in inputs))
     return run(batch, closed, inputs)

@@ -48,7 +48,7 @@ def _variables(modules: list[Any]) -> dict[Any, Any]:
 
 
 def _lost_changes(copy: Copy) -> list[Change]:
-    """Those that cannot be written back, as all but the given modules' variables cannot."""
+    """The changes that cannot be written back: all but those to the given modules' variables."""
     given = set(map(id, _variables(copy.root).values()))
     return [change for change in updates.changes_in(copy) if id(change.holder) not in given]
 

@@ -1,4 +1,4 @@
-"""Tells `pmean` from a sum that is divided by a number, which trace alike if that is the count.
+"""Tells `pmean` from `psum(x) / n`, which has the same jaxpr if n is the number of samples.
 
 The two differ here, since `pmean` must not count the empty samples.
 """
@@ -16,7 +16,7 @@ from jaxops.ragged.lifting.tracing import Trace
 
 
 def _divisions(trace: Trace, *parts: ClosedJaxpr) -> list[JaxprEqn]:
-    """Those of a sum across samples by a number."""
+    """The equations that divide a sum across samples by a number."""
     axis_name = trace.function.axis_name
     summing = (
         part.jaxpr
@@ -28,7 +28,7 @@ def _divisions(trace: Trace, *parts: ClosedJaxpr) -> list[JaxprEqn]:
 
 
 def plain_divisions(trace: Trace, example: dict[str, int]) -> set[JaxprEqn]:
-    """Those whose divisor stays the same in a batch of one more sample."""
+    """The divisions that are not `pmean`'s: their divisor is the same with one more sample."""
     function = trace.function
     if function.axis_name is None or not (divisions := _divisions(trace)):
         return set()

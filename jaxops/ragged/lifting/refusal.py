@@ -28,7 +28,7 @@ Frames = list[tuple[str, int]]  # files and line numbers, innermost first
 
 
 class Refusal(TypeError):
-    """What users see."""
+    """The error for a function that cannot be lifted."""
 
 
 class LinelessRefusal(Refusal):
@@ -108,13 +108,13 @@ def of_sample(index: int, shape: Shape, error: Exception) -> ValueError:
 
 
 def asking_frames() -> Frames:
-    """Of a question that is being answered, from whoever asked it outwards."""
+    """The stack of the comparison that is being answered, from the code that made it outwards."""
     frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
     return [frame for frame in frames if not frame[0].endswith(_ANSWERERS)]
 
 
 def _directness(frames: Frames) -> tuple[bool, bool]:
-    """Lowest for a question of the user's own, then for a library's, and then for JAX's."""
+    """A sort key that puts the user's comparisons first, then a library's, and then JAX's."""
     asker, _ = frames[0]
     return not _is_user_code(asker), asker.startswith(_folders(["jax", "jaxops"]))
 

@@ -1,4 +1,4 @@
-"""Sizes that are formulas in a sample's sides, as `jax.export.symbolic_shape` makes them."""
+"""Helpers for symbolic sizes: formulas in a sample's sides, as `jax.export` makes them."""
 
 import functools
 import math
@@ -27,7 +27,7 @@ def spatial_sizes(shape: Shape) -> Shape:
 
 
 def pixel_shape(shape: Shape) -> tuple[int, ...]:
-    """The shape of one pixel's part."""
+    """The shape of one pixel's part of an array: each symbolic size becomes 1."""
     return tuple(1 if is_symbolic(size) else size for size in shape)
 
 
@@ -37,7 +37,7 @@ def _functions(xp: ModuleType) -> dict[str, Any]:
 
 @functools.lru_cache(4096)
 def _compiled(formula: str) -> CodeType:
-    """An expression's text is the public form of it, and is Python but for its powers."""
+    """JAX exposes a formula only as text, which is Python apart from `^` for powers."""
     return compile(formula.replace("^", "**"), "<size>", "eval")
 
 

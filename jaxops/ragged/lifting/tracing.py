@@ -22,7 +22,7 @@ from jaxops.ragged.lifting.symbols import Shape, Size
 
 
 class SampleType(NamedTuple):
-    """One sample's part of an argument. A symbolic size is given as its formula."""
+    """The type of one sample's part of an argument. A symbolic size is given as text."""
 
     shape: tuple[int | str, ...]
     like: ShapedArray
@@ -40,13 +40,14 @@ class SampleFunction:
 
 @dataclasses.dataclass(eq=False)
 class Trace:
-    """If there is an `error`, the jaxpr goes as far as the function got.
+    """A function's jaxpr. If tracing raised an `error`, it goes as far as the function got.
 
     Attributes:
-      structure: of the results.
-      derivatives: its custom derivatives, where they can be traced. They may ask about sizes too.
-      least: for each symbol, the side from which it holds.
-      windowed: the sizes of windows' operands that may still come out 0, and must not.
+      structure: the results' pytree structure.
+      derivatives: its custom derivative rules that can be traced. They may compare sizes too.
+      least: for each symbol, the smallest value for which the trace is valid.
+      guards: the comparisons of sizes that it made, with their answers.
+      windowed: the sizes around convolutions, pools and resizes that must be checked to be over 0.
     """
 
     function: SampleFunction
@@ -95,7 +96,7 @@ def _at_shapes(function: SampleFunction, shapes: list[Shape]) -> Trace:
 
 
 def concretely(function: SampleFunction, sides: Mapping[str, int]) -> Trace:
-    """As a loop would see a sample with these sides."""
+    """Traces at these sides, as a Python loop over the samples would."""
     shapes = [tuple(int(symbols.evaluate(n, sides)) for n in a.shape) for a in function.arguments]
     return _at_shapes(function, shapes)
 
@@ -123,21 +124,24 @@ def _has_window(equation: JaxprEqn) -> bool:
 
 
 def _windowed(trace: Trace) -> list[Size]:
-    """The ragged kernels keep an empty image empty, where JAX pads it and runs the window."""
+    """The symbolic sizes of the operands and results of convolutions, pools and resizes.
+
+    They must not be 0: our kernels keep an empty image empty, but JAX pads it and runs the window.
+    """
     windows = filter(_has_window, equations_in(trace.jaxpr))
     atoms = (atom for equation in windows for atom in arrays_of(equation))
     return list(dict.fromkeys(n for a in atoms for n in symbols.spatial_sizes(type_of(a).shape)))
 
 
 def _least_for(sizes: Sequence[Size], least: dict[str, int]) -> dict[str, int]:
-    """The sides from which none of the sizes is 0, if that depends only on being large enough."""
+    """Raises the lower bounds until no size is 0, where being large enough ensures that."""
     for size in sizes:
         least = least | formulas.not_negative_from(size - 1, least)
     return least
 
 
 def _sizes_to_unify(trace: Trace, free: set[str]) -> tuple[str, str] | None:
-    """A size of another argument's that the failure compared with one of the sample's."""
+    """One of the `free` symbols, and a size of x's that the failed trace compared it with."""
     for guard in reversed(trace.guards):
         for own, other in ((guard.left, guard.right), (guard.right, guard.left)):
             names = symbols.names_in(other)
@@ -149,8 +153,9 @@ def _sizes_to_unify(trace: Trace, free: set[str]) -> tuple[str, str] | None:
 def _with_unified_sizes(
     function: SampleFunction, least: dict[str, int], example: dict[str, int], free: set[str]
 ) -> Trace:
-    """One of the `free` symbols gives way to a formula in the sample's own, where the function
-    works only if the two are equal, as for a mask of labels.
+    """Traces, and on failure tries again with a `free` symbol replaced by a formula in x's sides.
+
+    That serves a function whose arguments must have matching sizes, such as an image and its mask.
     """
     trace = symbolically(function, Assumptions(dict(least), example, optimistic=True))
     if not trace.error or not (pair := _sizes_to_unify(trace, free)):
@@ -167,10 +172,10 @@ def _with_unified_sizes(
 def liftable(
     function: SampleFunction, promised: dict[str, int], example: dict[str, int], others: set[str]
 ) -> list[Trace]:
-    """The traces to try lifting, in order. `others` are the symbols of the further arguments.
+    """The traces to try lifting, in order. `others` are the symbols of the arguments after x.
 
-    The last takes each sample to be as long as its slices, so that `x[-5:]` has a fixed size. If
-    samples may be shorter, one that holds for them too comes first.
+    The last assumes that each sample is at least as long as its slices, so that `x[-5:]` has a
+    fixed size. If samples may be shorter, a trace that is valid for them too comes first.
     """
     simple = _with_unified_sizes(function, promised, example, others)
     if simple.error:

@@ -1,9 +1,12 @@
-"""Checks that a symbolic trace stands for its function at every size that can occur.
+"""Checks that a symbolic trace computes what its function does, at every size that can occur.
 
-Concrete sizes are each traced and compared. Otherwise the guards lead to the sizes at which some
-question has another answer, and the function is traced with that answer. Most such questions are
-JAX's own shortcuts, which change no result. Last, it is traced at some concrete sizes, for what
-never asks: a lookup by hash, or a test of a size's type.
+If the batch's sizes are concrete, the function is traced at each, and the traces are compared.
+
+Otherwise we find sizes at which a guard fails, trace again with the other answer, and compare. Most
+guards come from JAX's own shortcuts, which change no result. Last, we trace at some concrete sizes,
+to catch branches that leave no guard, such as a lookup by hash or a test of a size's type.
+
+`Domain` says what a point is. `sides` is the same as a dictionary from symbol to value.
 """
 
 import collections
@@ -25,8 +28,9 @@ from jaxops.ragged.lifting.flattening import FlatGraph
 from jaxops.ragged.lifting.guards import Guard, Region, all_hold
 from jaxops.ragged.lifting.tracing import Trace
 
-# Each answer is reversed in some trace whatever that costs, up to this many traces for those that
-# only came up in another. Further traces are made while their equations stay within the budget.
+# Each of the main trace's guards is flipped in some other trace, whatever that costs. Guards that
+# only those traces have get up to this many more. After that, tracing goes on while the total
+# number of equations is within the budget.
 _MAX_FOLLOW_UPS = 8
 _BUDGET = 400
 _RUN = 30  # what running a comparison costs, in equations
@@ -57,6 +61,8 @@ def _difference(first: Trace, second: Trace, sides: _Sides, by_shape: bool = Fal
 
 @dataclasses.dataclass
 class _Verifier:
+    """Compares the `main` trace with others. `cost` counts the equations that this has traced."""
+
     main: Trace
     domain: Domain
     cost: int = 0
@@ -79,6 +85,7 @@ class _Verifier:
         return trace
 
     def _traced_with_answers_for(self, sides: _Sides, **options: Any) -> Trace:
+        """Traces symbolically, but answers each comparison as it comes out at these sides."""
         options = {"is_equal": lambda _: True} | options
         return self._traced(sides, Assumptions(dict(self.main.least), dict(sides), **options))
 
@@ -88,6 +95,7 @@ class _Verifier:
         return found
 
     def _compared_concretely(self, sides: _Sides) -> tuple[Trace, Comparison]:
+        """Traces at these concrete sides, and compares that with the main trace."""
         trace = self._traced(sides)
         found = self._compared(trace, sides)
         if found.is_same is False and not trace.error and not self.by_shape:
@@ -97,7 +105,7 @@ class _Verifier:
         return trace, found
 
     def _flipped_guards(self, trace: Trace) -> list[Guard]:
-        """Its answers that the main trace's example does not give."""
+        """The trace's guards whose answers differ from those at the main trace's example."""
         example = {n: max(side, self.main.least[n]) for n, side in self.domain.example.items()}
         main = self.main.guards
         return [
@@ -105,10 +113,10 @@ class _Verifier:
         ]
 
     def _questions(self, sides: _Sides) -> dict[Guard, list[refusal.Frames]]:
-        """Those with another answer at these sides, if that is what changes the function.
+        """The guards that flip at these sides, and their stacks, if flipping changes the function.
 
-        Now and then a cache swaps a symbol for its number, which hides the later questions about
-        it. That goes by the symbol's hash, so a second trace shows them.
+        Now and then one of JAX's caches swaps a symbol for its number, which hides the later
+        comparisons. That depends on the symbol's hash, so a second trace shows them.
         """
         found: dict[Guard, list[refusal.Frames]] = collections.defaultdict(list)
         for _ in range(2):
@@ -127,6 +135,7 @@ class _Verifier:
         )
 
     def check_samples(self) -> None:
+        """For a batch with concrete sizes: checks each size that occurs."""
         seen = set()
         for index, sample in (self.domain.samples or {}).items():
             point = self.domain.point(sample)
@@ -141,14 +150,18 @@ class _Verifier:
                     raise self._refusal(sides, found)
 
     def _is_equal_only_when_tiny(self, guard: Guard) -> bool:
-        """Whether it compares two formulas such as `h` and `ceil(h / 2)`."""
+        """Whether it equates formulas such as `h` and `ceil(h / 2)`, which differ for large h."""
         left, right = map(symbols.names_in, (guard.left, guard.right))
         if guard.relation != "==" or len(left) != 1 or left != right:
             return False
         return bool(formulas.values(guard.difference, self.main.least)[-256:].all())
 
     def _excluded(self, sides: _Sides, answered: Trace) -> Region | None:
-        """For a trace that differs: the sizes that become a broken bound, unless all is well."""
+        """For a trace that differs from the main one: the sizes to reject at run time.
+
+        It gives None if a concrete trace agrees after all, and raises if the function really
+        branches.
+        """
         trace, found = self._compared_concretely(sides)
         if found.is_same:
             return None
@@ -169,7 +182,7 @@ class _Verifier:
 
     @functools.cached_property
     def _nothing_empty(self) -> Region:
-        """An empty array would hide any difference in what came before it."""
+        """The sizes at which no array is empty. An empty one hides any difference before it."""
         sizes = sorted(map(str, symbols.sizes_in(self.main.jaxpr)))
         return [Guard(size, ">", "0", True) for size in sizes]
 
@@ -177,7 +190,10 @@ class _Verifier:
         return all_hold(self._nothing_empty, self.domain.sides(points))
 
     def _differing(self, trace: Trace, sides: _Sides, points: np.ndarray) -> _Sides | None:
-        """Two functions may agree on small samples alone, so its longest sides are tried too."""
+        """Sides at which the trace differs from the main one, if any are found.
+
+        Two functions may agree on small samples alone, so the trace's longest sides are tried too.
+        """
         if not self._compared(trace, sides).is_same:
             return sides
         alike = longest(points[all_hold(trace.guards, self.domain.sides(points))])
@@ -185,6 +201,7 @@ class _Verifier:
         return next((s for s in others if self._compared(trace, s).is_same is False), None)
 
     def follow_guards(self) -> Iterator[Region]:
+        """Traces the other side of each guard, and yields the sizes to reject at run time."""
         domain, main = self.domain, list(self.main.guards)
         settled: list[Region] = [main]
         untried, follow_ups = dict.fromkeys(main), 0
@@ -194,7 +211,7 @@ class _Verifier:
         points = np.concatenate([points, *(domain.violating(main, start) for start in starts)])
         points = points[~all_hold(main, domain.sides(points))]
         while len(points):
-            # The smallest of the points that reverse the most answers.
+            # Take the smallest of the points that flip the most guards.
             points = points[np.argsort(points.prod(1, dtype=float), kind="stable")]
             urgent = [g for g in untried if g in self.main.guards or follow_ups < _MAX_FOLLOW_UPS]
             counts = sum(
@@ -222,6 +239,7 @@ class _Verifier:
             points = points[~all_hold(settled[-1], domain.sides(points)) & (points != point).any(1)]
 
     def sweep(self, excluded: Sequence[Region]) -> None:
+        """Compares concrete traces at the longest and the commonest sizes, within the budget."""
         points, self.cost = self.domain.grid(), 0
         for region in excluded:
             points = points[~all_hold(region, self.domain.sides(points))]
@@ -239,7 +257,7 @@ class _Verifier:
 
 
 def _check_integers(trace: Trace, domain: Domain) -> None:
-    """Python's integers never overflow, but a size that takes part in arithmetic is JAX's."""
+    """Refuses a size that is used as an array and may overflow int32, as Python's would not."""
     grid = functools.cache(lambda: domain.sides(domain.grid().astype(float)))
     for equation in equations_in(trace.jaxpr):
         if equation.primitive.name == "dim_as_value":
@@ -262,7 +280,7 @@ def verify(trace: Trace, domain: Domain) -> list[Region]:
 
 
 def failure(trace: Trace, domain: Domain) -> Exception:
-    """For a symbolic trace that failed: a refusal, unless its sizes had nothing to do with it."""
+    """The error to raise for a failed trace: its own, if concrete sizes give the same one."""
     assert trace.error
     named = any(str(size) in str(trace.error) for size in symbols.sizes_in(trace.jaxpr))
     if not named and not isinstance(trace.error, jax.errors.InconclusiveDimensionOperation):

@@ -1,4 +1,4 @@
-"""The public function, from its arguments to its results."""
+"""`ragged.vmap` itself: traces the function, verifies the trace, runs it and packs the results."""
 
 import dataclasses
 import functools
@@ -29,6 +29,7 @@ def _is_leaf(value: object) -> bool:
 
 
 def _poisoned_unless(valid: Any, data: jax.Array) -> jax.Array:
+    """Marks the result of a batch with invalid sizes: NaN for floats, or else all bits set."""
     if valid is True or jnp.issubdtype(data.dtype, jax.dtypes.extended):
         return data
     if jnp.issubdtype(data.dtype, jnp.inexact):
@@ -81,7 +82,7 @@ class _FlatCall:
 def _draws(
     batch: Batch, trace: tracing.Trace, call: _FlatCall, inputs: Sequence[Value]
 ) -> list[Any]:
-    """How far one sample moves each random stream's count."""
+    """For each random stream, how much one sample advances its count, or None if it is unused."""
     state = call.state
     _, places = jax.tree.unflatten(trace.structure, range(len(trace.jaxpr.outvars)))
     place_of = dict(zip(state.changed, places, strict=True))

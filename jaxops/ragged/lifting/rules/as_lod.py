@@ -1,4 +1,4 @@
-"""Hands a value to the ragged ops as a LoDTensor, and takes their result back."""
+"""Converts between a `Value` and a LoDTensor, so that rules can call the ragged ops."""
 
 import math
 from collections.abc import Sequence

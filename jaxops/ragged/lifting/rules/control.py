@@ -1,4 +1,4 @@
-"""Equations that hold a function: calls, loops, branches and custom derivatives."""
+"""Lifting rules for control flow, checkpoints and custom derivatives."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Equations that read at indices which are themselves values."""
+"""Lifting rules for `gather` and `dynamic_slice`, whose indices are computed at run time."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Equations that move values to places that their shapes alone decide."""
+"""Lifting rules for data movement: reshapes, transposes, broadcasts, slices, pads and the like."""
 
 import itertools
 import math
@@ -26,7 +26,11 @@ def moved(
     indices: Mapping[int, jax.Array],
     inside: jax.Array | bool = True,
 ) -> Value:
-    """`take`, where the axes with no index stay as they are."""
+    """The value of `shape` that reads x at `indices` along some axes, and keeps the others.
+
+    `indices` maps an axis to the position to read, and the result is 0 where it is not `inside`, as
+    for `take`. To drop the first line: `moved(batch, x, shape, {0: batch.position(shape, 0) + 1})`.
+    """
     every = [
         indices[a] if a in indices else follow(batch, x, a, shape, a) for a in range(len(shape))
     ]
@@ -68,7 +72,7 @@ def _fixed_runs(shape: Shape) -> list[int]:
 
 
 def _keeps_rows(batch: Batch, old: Shape, new: Shape) -> bool:
-    """Also if it joins a sample's axes into one list of pixels, or parts such a list again."""
+    """Whether a reshape leaves each pixel in its row, as `(h, w, C)` to `(h * w, C)` does."""
     before, after = symbols.spatial_sizes(old), symbols.spatial_sizes(new)
     runs, new_runs = _fixed_runs(old), _fixed_runs(new)
     if before == after:
@@ -82,7 +86,7 @@ def _keeps_rows(batch: Batch, old: Shape, new: Shape) -> bool:
 
 
 def _regrouped(batch: Batch, x: Value, shape: Shape) -> Value:
-    """By each value's flat index. The last axes stay whole where they can."""
+    """A reshape as a gather by flat index. Trailing axes that do not change are copied whole."""
     kept = 0
     while not symbols.is_symbolic(shape[-1 - kept]) and shape[-1 - kept] == x.shape[-1 - kept]:
         kept += 1
@@ -152,7 +156,7 @@ def _reverse(match: RaggedMatch) -> Value | list[Value]:
 def _placed(
     batch: Batch, x: Value, shape: Shape, places: Mapping[int, tuple[Size, int]], other: jax.Array
 ) -> Value:
-    """x in `other`, a value's data. `places` has a start and a step for some axes."""
+    """Writes x over `other`, the data of a `shape` value. `places` maps axes to start and step."""
     indices, inside = {}, jnp.ones((), bool)
     for axis, (start, step) in places.items():
         indices[axis], between = jnp.divmod(

@@ -1,4 +1,4 @@
-"""Our own dense ops inside a lifted function. Each is written in plain JAX, and then lifted."""
+"""Lifting rules for jaxops' own dense ops: each is written in plain JAX, and that is lifted."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What differs by sample without being an argument: sizes, random bits, and the named axis."""
+"""Lifting rules for sizes used as values, random bits, and collectives across the samples."""
 
 import math
 

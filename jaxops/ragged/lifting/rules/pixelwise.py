@@ -1,4 +1,4 @@
-"""Equations that treat each pixel on its own."""
+"""Lifting rules for operations that treat each pixel on its own."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -28,7 +28,11 @@ def _elementwise(match: RaggedMatch) -> list[Value]:
 
 
 def each_pixel(match: RaggedMatch, **changes: Any) -> list[Value]:
-    """Runs the equation on samples of one pixel, with those parameters changed."""
+    """Lifts an equation that does not mix pixels, by applying it to each row with `jax.vmap`.
+
+    The primitive sees every symbolic axis with size 1, so axis numbers stay valid. If a parameter
+    holds a symbolic size, pass its value for one pixel in `changes`.
+    """
     rows = [
         on_rows_of(match.batch, x, match.shape) if x.varies or _is_traced_float(x) else None
         for x in match.inputs
@@ -48,6 +52,7 @@ def _is_traced_float(x: Value) -> bool:
 
 
 def is_spatial(x: Value, axes: Iterable[int]) -> bool:
+    """Whether any of these axes of x is ragged: has a symbolic size, which differs by sample."""
     return any(symbols.is_symbolic(x.shape[axis]) for axis in axes)
 
 

@@ -1,4 +1,4 @@
-"""Dense layers over channels, and other products."""
+"""The lifting rule for `dot_general`: dense layers over channels, and other products."""
 
 import math
 
@@ -20,8 +20,10 @@ from jaxops.ragged.lifting.rules.reductions import reduced
 
 
 def _dense(match: RaggedMatch, side: int) -> Value:
-    """The operand on this `side` has the pixels. They run as one long clip through a convolution,
-    whose time and kernel gradient leave the spare rows out.
+    """A dense layer, whose operand number `side` has the pixels.
+
+    It runs as a 1x1 convolution of one long sequence, whose time and kernel gradient leave the
+    spare rows out.
     """
     x, weights = match.inputs[side], match.inputs[1 - side]
     summed, weights_summed = match.params["dimension_numbers"][0][:: 1 - 2 * side]

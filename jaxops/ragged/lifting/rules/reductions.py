@@ -1,4 +1,4 @@
-"""Sums and extremes, over channels or over space."""
+"""Lifting rules for sums, maxima and minima, over channels or over space."""
 
 import math
 from collections.abc import Sequence
@@ -61,7 +61,10 @@ def _by_segments(
 
 
 def reduced(batch: Batch, x: Value, kind: str, axes: Sequence[int]) -> Value:
-    """`kind` is "sum", "max" or "min"."""
+    """Reduces each sample of x over `axes`, which are dropped and may be spatial.
+
+    `kind` is "sum", "max" or "min". x must vary by sample; see `gather.varying`.
+    """
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     shape, sizes = tuple(x.shape[axis] for axis in kept), symbols.pixel_shape(x.shape)
     terms = x.data.transpose(0, *(axis + 1 for axis in (*axes, *kept)))

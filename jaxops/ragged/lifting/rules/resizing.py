@@ -1,4 +1,4 @@
-"""Lifts `jax.image.resize`."""
+"""The lifting rule for `jax.image.resize`."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""Convolution and pooling, on the ragged kernels."""
+"""Lifting rules for convolution and pooling, which call the ragged kernels."""
 
 import math
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ def _is_fixed(pairs: Pairs) -> bool:
 def _kernel_padding(
     x: Value, axes: Sequence[int], extents: Sequence[int], strides: Sequence[int], pairs: Pairs
 ) -> Padding | None:
-    """As the ragged ops name it, if they can. The other arguments are for all of x's axes."""
+    """The `padding` argument for a ragged op, if there is one. The lists cover all of x's axes."""
     sizes, extents, strides = ([a[i] for i in axes] for a in (x.shape, extents, strides))
     pairs = [pairs[i] for i in axes]
     if _is_fixed(pairs):
