@@ -1,8 +1,8 @@
-"""The objects that a value leads to, recorded as they are now."""
+"""The graph of all Python objects that are reachable from a model."""
 
 import collections
 import inspect
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from jaxops._jax.core import Tracer
 from jaxops.dropin.isolation.objects import Contents, contents_of, is_instance
 
-_ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
+_SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes))
 # A larger integer may stand for an object, as in the tables of `nnx.cached_partial`.
 _MIN_ID = 1 << 20
 
@@ -27,17 +27,26 @@ def is_tracer(value: Any) -> bool:
 
 
 def is_trace_state(value: Any) -> bool:
-    """Every NNX object has one, and may be changed or transformed only in that trace."""
+    """Whether it is NNX's record of the one trace in which an object may be changed."""
     return is_instance(value, "flax.nnx.tracers", "TraceState")
 
 
-class Graph:
-    """Everything is by `id`. It does not look into the `excluded` objects.
+def reachable(starts: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
+    found, waiting = set(), list(starts)
+    while waiting:
+        if (key := waiting.pop()) not in found:
+            found.add(key)
+            waiting += neighbours(key)
+    return found
+
+
+class ObjectGraph:
+    """The objects reachable from `root` now, keyed by `id`. It skips the `excluded` ones.
 
     Attributes:
-      values: all but numbers and strings.
-      contents: of those that can be copied. Cycles apart, each comes after its parts.
-      holders: the values that each is a part of.
+      values: every object but numbers and strings.
+      contents: the parts of each one that can be copied. Cycles apart, it comes after its parts.
+      holders: for each object, those that refer to it.
     """
 
     def __init__(self, root: Any, excluded: Container[int] = ()) -> None:
@@ -55,23 +64,18 @@ class Graph:
                 if not is_array(value) and (contents := contents_of(value)):
                     stack.append((value, contents))
                     for part in contents.parts():
-                        if type(part) not in _ATOMS:
+                        if type(part) not in _SCALARS:
                             self.holders[id(part)].append(id(value))
                             stack.append((part, None))
                         elif type(part) is int and part > _MIN_ID:
                             self.holders[part].append(id(value))
 
     def leading_to(self, keys: Iterable[int]) -> set[int]:
-        """With the keys themselves."""
-        found, waiting = set(), list(keys)
-        while waiting:
-            if (key := waiting.pop()) not in found:
-                found.add(key)
-                waiting += self.holders.get(key, ())
-        return found
+        """These objects, and all from which one of them can be reached."""
+        return reachable(keys, lambda key: self.holders.get(key, ()))
 
     def stateful(self) -> set[int]:
-        """What leads to an array, or to a layer that may come to hold one."""
+        """The objects that lead to an array, or to a layer that may come to hold one."""
         return self.leading_to(
             key
             for key, value in self.values.items()
@@ -84,7 +88,7 @@ class Graph:
         return [key for key, v in values.items() if callable(v) and not inspect.isroutine(v)]
 
     def changed(self, keys: Iterable[int]) -> Iterator[tuple[int, Contents]]:
-        """Those that hold something else by now, and what."""
+        """The objects that have changed since the graph was made, and their new contents."""
         for key in keys:
             now = contents_of(self.values[key])
             if now and not now.is_same(self.contents[key]):

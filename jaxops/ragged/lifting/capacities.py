@@ -1,4 +1,4 @@
-"""What is known of a lifted batch before it runs: its bounds, and the rows that each size needs."""
+"""Static bounds on how many rows each intermediate array of a lifted function needs."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxops._core import checks
 from jaxops._core.parameters import Bounds
-from jaxops._graph.rewriting import Declined
+from jaxops._graph.rewriting import require
 from jaxops._jax.core import JaxprEqn
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.symbols import Shape, Size
@@ -31,7 +31,7 @@ class Side(NamedTuple):
         return max(min(longest, self.bounds.capacity) // self.unit, self.least)
 
 
-class _Line(NamedTuple):
+class _LinearBound(NamedTuple):
     """A size is at most `slope * side + excess`, and never more than `most`."""
 
     side: Side
@@ -42,8 +42,13 @@ class _Line(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Capacities:
-    """`bounds` has an entry for each tuple of symbolic sizes so far. Arrays of equal sizes share
-    it, and so have their pixels in the same rows. `plain_divisions` are known not to be `pmean`'s.
+    """What is known about a batch before it runs.
+
+    Attributes:
+      count: the number of samples.
+      bounds: for each tuple of symbolic sizes so far. Arrays of equal sizes share an entry, and so
+        have their pixels in the same rows.
+      plain_divisions: the divisions that are known not to come from `pmean`; see `pmean.py`.
     """
 
     count: int
@@ -51,33 +56,31 @@ class Capacities:
     axis_name: Hashable | None
     bounds: dict[Shape, Bounds]
     plain_divisions: Set[JaxprEqn]
-    _lines: dict[Size, _Line] = dataclasses.field(default_factory=dict)
-
-    @property
-    def named_axes(self) -> list[tuple[Hashable, int]]:
-        return named_axes(self.axis_name, self.count)
+    _linear_bounds: dict[Size, _LinearBound] = dataclasses.field(default_factory=dict)
 
     def at_every_size(self, *sizes: Size) -> list[np.ndarray]:
-        """The values of formulas that share one symbol."""
+        """Evaluates formulas in one and the same symbol at each value that it can have."""
         names = {name for size in sizes for name in symbols.names_in(size)}
-        if len(names) != 1:
-            raise Declined(f"a size of {sizes[0]} mixes the sample's axes")
+        require(len(names) == 1, f"a size of {sizes[0]} mixes the sample's axes")
         (name,) = names
         tried = np.arange(self.sides[name].least, self.sides[name].most + 1)
         return [np.broadcast_to(symbols.evaluate(n, {name: tried}), tried.shape) for n in sizes]
 
-    def _line(self, size: Size) -> _Line:
-        if size not in self._lines:
+    def _linear_bound(self, size: Size) -> _LinearBound:
+        if size not in self._linear_bounds:
             (values,) = self.at_every_size(size)
             side = self.sides[symbols.names_in(size)[0]]
             lengths = side.unit * np.arange(side.least, side.most + 1)
             slope = values[-1] / lengths[-1]
             excess = max((values - slope * lengths).max(), 0)
-            self._lines[size] = _Line(side, slope, excess, int(values.max()))
-        return self._lines[size]
+            self._linear_bounds[size] = _LinearBound(side, slope, excess, int(values.max()))
+        return self._linear_bounds[size]
 
-    def _rows(self, lines: list[_Line]) -> int:
-        """Multiplies the lines out. Over the batch, no product of sides sums past the capacity."""
+    def _rows(self, lines: list[_LinearBound]) -> int:
+        """Bounds the batch's total number of pixels, by expanding the product of the linear bounds.
+
+        Summed over the batch, no product of sides can exceed the argument's capacity.
+        """
         capacity, rows = lines[0].side.bounds.capacity, 0.0
         for sloped in itertools.product((False, True), repeat=len(lines)):
             sides = [line.side for line in itertools.compress(lines, sloped)]
@@ -86,8 +89,8 @@ class Capacities:
             rows += math.prod(factors) * (min(total, capacity) if sides else total)
         return min(round(rows), self.count * math.prod(line.most for line in lines))
 
-    def spelling_of(self, sizes: Shape) -> Shape:
-        """Formulas can be equal and yet hash apart. The first to come stands for them all."""
+    def representative(self, sizes: Shape) -> Shape:
+        """The first tuple seen that equals `sizes`. Equal formulas can have different hashes."""
         return (
             sizes if sizes in self.bounds else next((s for s in self.bounds if s == sizes), sizes)
         )
@@ -95,16 +98,16 @@ class Capacities:
     def bounds_of(self, sizes: Shape) -> Bounds:
         if not sizes:
             return Bounds(self.count)
-        sizes = self.spelling_of(sizes)
+        sizes = self.representative(sizes)
         if sizes not in self.bounds:
-            lines = list(map(self._line, sizes))
+            lines = list(map(self._linear_bound, sizes))
             sides = {line.side for line in lines}
-            if len(sides) < len(lines) or len({side.argument for side in sides}) > 1:
-                raise Declined(
-                    f"sizes of {sizes} pair pixels with pixels, which no capacity bounds"
-                )
-            if (rows := self._rows(lines)) > checks.MAX_EXTENT:
-                raise Declined(f"it needs {rows} rows, past {checks.MAX_EXTENT}; split the batch")
+            is_bounded = len(sides) == len(lines) and len({side.argument for side in sides}) == 1
+            require(
+                is_bounded, f"sizes of {sizes} pair pixels with pixels, which no capacity bounds"
+            )
+            rows, limit = self._rows(lines), checks.MAX_EXTENT
+            require(rows <= limit, f"it needs {rows} rows, past {limit}; split the batch")
             self.bounds[sizes] = Bounds(max(rows, 1), tuple(max(line.most, 1) for line in lines))
         return self.bounds[sizes]
 

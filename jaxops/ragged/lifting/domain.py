@@ -1,4 +1,4 @@
-"""The sizes that a batch's samples can have, and the few of them that are worth trying."""
+"""The set of sizes that a batch's samples can have, and the choice of sizes to test."""
 
 import dataclasses
 import math
@@ -9,13 +9,13 @@ import numpy as np
 
 from jaxops.ragged.lifting.guards import Guard
 
-_GRID = 1 << 14  # points at which guards are first looked at
+_GRID = 1 << 14  # roughly how many points `grid` gives
 _LONGEST_LINE = 1 << 22
 
 
 @dataclasses.dataclass(frozen=True)
 class Domain:
-    """A point is an array with a side for each symbol.
+    """Bounds on each symbol. A point is one sample's size: an array with a value for each symbol.
 
     Attributes:
       areas: for each argument, its symbols and the most that their product can be.
@@ -28,7 +28,7 @@ class Domain:
     samples: Mapping[int, Mapping[str, int]] | None
 
     def narrowed(self, least: Mapping[str, int]) -> Self:
-        """To these symbols, from these sides on."""
+        """The domain of these symbols alone, with these lower bounds."""
         return dataclasses.replace(self, least=least)
 
     @property
@@ -46,6 +46,7 @@ class Domain:
         return np.array([sides[name] for name in self.least])
 
     def holds(self, points: np.ndarray) -> np.ndarray:
+        """Whether each point is in the domain."""
         sides = self.sides(points)
         inside = (points >= self.point(self.least)) & (points <= self.point(self.most))
         fits = (
@@ -76,7 +77,7 @@ class Domain:
             points = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))
         return points[self.holds(points)]
 
-    def breaking(self, guards: Iterable[Guard], near: np.ndarray) -> np.ndarray:
+    def violating(self, guards: Iterable[Guard], near: np.ndarray) -> np.ndarray:
         """Points at which one of the guards fails, which differ from `near` in only one side."""
         found = [np.empty((0, len(self.least)), int)]
         lines = {name: self._line(near, name) for name in self.least}
@@ -86,8 +87,8 @@ class Domain:
         return np.concatenate(found)
 
 
-def round_ones_first(points: np.ndarray) -> np.ndarray:
-    """Squares, and then sides with few odd factors, are the likeliest to be in someone's table."""
+def common_sizes_first(points: np.ndarray) -> np.ndarray:
+    """Sorts squares first, then sides with small odd factors, as code often names those."""
     odd_part = (points // (points & -points)).max(1)
     is_oblong = (points != points[:, :1]).any(1)
     return points[np.lexsort((points.sum(1), odd_part, is_oblong))]

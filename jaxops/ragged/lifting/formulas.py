@@ -1,15 +1,16 @@
-"""Compares and simplifies symbolic sizes by their values, where JAX goes by their spelling.
+"""Compares and simplifies symbolic sizes by evaluating them, where JAX goes by their form.
 
 JAX cannot see that two strided layers give equal sizes, and it nests `max(size, 0)` at each
 unpadded layer until tracing never ends.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from fractions import Fraction
 
 import jax
 import numpy as np
 
+from jaxops._jax import symbolic
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.symbols import Size
 
@@ -23,7 +24,7 @@ Least = Mapping[str, int]  # each symbol's lower bound
 
 
 def values(size: Size, least: Least) -> np.ndarray:
-    """At a spread of the sides that are allowed. One symbol's are in rising order."""
+    """Evaluates a size at many allowed sides. With only one symbol, they are in rising order."""
     names = symbols.names_in(size)
     offsets = _OFFSETS if len(names) == 1 else _FEW_OFFSETS[:: 1 + len(names) // 4]
     tried = np.meshgrid(*(least[name] + offsets for name in names), sparse=True)
@@ -31,7 +32,7 @@ def values(size: Size, least: Least) -> np.ndarray:
 
 
 def not_negative_from(size: Size, least: Least) -> dict[str, int]:
-    """The higher bound on its one symbol from which it is never negative, if there is one."""
+    """A raised lower bound for the size's one symbol, above which it is never negative, or `{}`."""
     holds, names = values(size, least) >= 0, symbols.names_in(size)
     if holds.all() or len(names) != 1:
         return {}
@@ -42,12 +43,10 @@ def not_negative_from(size: Size, least: Least) -> dict[str, int]:
     return {names[0]: int(tried[symbols.evaluate(size, {names[0]: tried}) < 0][-1]) + 1}
 
 
-def simplified(
-    size: Size, least: Least, divide: Callable[..., Size], larger: Callable[..., Size]
-) -> Size:
-    """As `(a * side + b) // c`, or the larger of that and a number, so that equal sizes look equal.
+def simplified(size: Size, least: Least) -> Size:
+    """Rewrites a size as `(a * side + b) // c`, so that equal sizes look equal.
 
-    `divide` and `larger` are JAX's own operations.
+    If it is constant for small sides, the result is the larger of that formula and a number.
     """
     is_polynomial = "(" not in str(size)
     if is_polynomial or len(names := symbols.names_in(size)) != 1:
@@ -66,5 +65,6 @@ def simplified(
     if a <= 0 or np.any(np.maximum(line, rising[0]) != rising):
         return size
     (side,) = jax.export.symbolic_shape(names[0], scope=size.scope)
+    divide, larger = symbolic.ORIGINALS["__floordiv__"], symbolic.ORIGINALS["max"]
     fitted = divide(a * side + b % c, c) + b // c
     return sign * (fitted if line[0] == rising[0] else larger(fitted, int(rising[0])))

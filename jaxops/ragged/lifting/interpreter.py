@@ -1,4 +1,4 @@
-"""Runs a jaxpr of one sample on a batch, an equation at a time."""
+"""Runs a jaxpr of one sample on a ragged batch, by applying a lifting rule to each equation."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,7 @@ from jaxops._graph.function import Function
 from jaxops._graph.rewriting import Declined, Match, require
 from jaxops._jax.core import (
     Atom,
-    Jaxpr,
+    ClosedJaxpr,
     JaxprEqn,
     Literal,
     jaxprs_in_params,
@@ -23,14 +23,22 @@ from jaxops._jax.core import (
     type_of,
 )
 from jaxops.ragged.lifting.batch import Batch, Value
-from jaxops.ragged.lifting.canonical import form_of, needs_rule
+from jaxops.ragged.lifting.canonical import canonical_form, needs_rule
+from jaxops.ragged.lifting.capacities import named_axes
 from jaxops.ragged.lifting.refusal import LinelessRefusal, refusal_of
 from jaxops.ragged.lifting.symbols import Shape
 
 
 @dataclasses.dataclass(frozen=True)
 class RaggedMatch(Match):
-    """An equation of one sample's function, and its operands for the whole batch."""
+    """What a lifting rule is given: an equation of one sample's function, and the batch's operands.
+
+    Attributes:
+      equation, params: the equation, at symbolic sizes, and its parameters.
+      batch: the samples' run-time sizes.
+      inputs: a `Value` for each operand.
+      shape, dtype: those of the first result, in one sample. `shapes` has every result's shape.
+    """
 
     batch: Batch
     inputs: list[Value]
@@ -48,6 +56,7 @@ class RaggedMatch(Match):
         return type_of(self.equation.outvars[0]).dtype
 
     def bind(self, *arrays: Any, **changes: Any) -> list[Any]:
+        """Applies the equation's primitive to these arrays, with some parameters changed."""
         primitive = self.equation.primitive
         if not any(jaxprs_in_params(self.params)):
             # In a shard_map the sizes vary by device, and so does all that is laid out by them.
@@ -57,6 +66,7 @@ class RaggedMatch(Match):
         return list(results) if primitive.multiple_results else [results]
 
     def values(self, arrays: Sequence[jax.Array]) -> list[Value]:
+        """Makes the equation's results from their data."""
         return list(map(Value, arrays, self.shapes))
 
 
@@ -66,7 +76,12 @@ _RULES: dict[str, LiftingRule] = {}
 
 
 def rule(*primitives: str) -> Callable[[_Rule], _Rule]:
-    """Registers how equations of these primitives run on a batch."""
+    """Registers a lifting rule for the primitives of these names.
+
+    The rule takes a `RaggedMatch`, and returns a `Value` for each of the equation's results. It
+    calls `require(condition, reason)` for what it cannot lift, and the user sees the reason in a
+    TypeError. It is used only for equations with a symbolic size or the samples' named axis.
+    """
 
     def register(function: _Rule) -> _Rule:
         _RULES.update(dict.fromkeys(primitives, function))
@@ -101,9 +116,8 @@ def _mean_of_present(match: RaggedMatch) -> Value | None:
     if psum is None or equation in batch.capacities.plain_divisions:
         return None
     others = tuple(axis for axis in psum.params["axes"] if axis != axis_name)
-    if scalar(equation.invars[1]) != batch.capacities.count * math.prod(
-        map(jax.lax.axis_size, others)
-    ):
+    count = batch.capacities.count * math.prod(map(jax.lax.axis_size, others))
+    if scalar(equation.invars[1]) != count:
         return None
     terms = jax.lax.psum(batch.present.sum(), others)
     return Value.shared(match.inputs[0].data / terms.clip(1).astype(match.dtype))
@@ -130,16 +144,14 @@ def _apply(match: RaggedMatch) -> Sequence[Value]:
 
 @contextlib.contextmanager
 def usual_promotion() -> Iterator[None]:
-    """For our index arithmetic. The user's function has been traced under the user's rules."""
+    """Allows the promotions in our index arithmetic, whatever the user's own settings are."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
 
 
-def run(
-    batch: Batch, jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[Value]
-) -> list[Value]:
-    function = form_of(jaxpr, batch.capacities.axis_name)
-    return run_function(batch, function, [*map(Value.shared, constants), *inputs])
+def run(batch: Batch, closed: ClosedJaxpr, inputs: Sequence[Value]) -> list[Value]:
+    function = canonical_form(closed.jaxpr, batch.capacities.axis_name)
+    return run_function(batch, function, [*map(Value.shared, closed.consts), *inputs])
 
 
 def run_function(batch: Batch, function: Function, inputs: Sequence[Value]) -> list[Value]:
@@ -167,7 +179,11 @@ def run_function(batch: Batch, function: Function, inputs: Sequence[Value]) -> l
 
 
 def lifted(batch: Batch, f: Callable[..., Any], *inputs: Value) -> list[Value]:
-    """The leaves of what a function of one sample gives."""
-    trace = jax.make_jaxpr(functools.partial(f), axis_env=batch.capacities.named_axes)
-    closed = trace(*(x.type for x in inputs))
-    return run(batch, closed.jaxpr, closed.consts, inputs)
+    """Runs `f`, a JAX function of one sample's arrays, on the batch, and gives its results' leaves.
+
+    With it a rule can be written in terms of other operations: `lifted(match.batch, lambda x: x -
+    x.mean(), *match.inputs)`.
+    """
+    axes = named_axes(batch.capacities.axis_name, batch.capacities.count)
+    closed = jax.make_jaxpr(functools.partial(f), axis_env=axes)(*(x.type for x in inputs))
+    return run(batch, closed, inputs)

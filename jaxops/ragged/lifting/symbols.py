@@ -1,4 +1,4 @@
-"""Sizes that are formulas in a sample's sides, as `jax.export.symbolic_shape` makes them."""
+"""Helpers for symbolic sizes: formulas in a sample's sides, as `jax.export` makes them."""
 
 import functools
 import math
@@ -26,8 +26,8 @@ def spatial_sizes(shape: Shape) -> Shape:
     return tuple(filter(is_symbolic, shape))
 
 
-def cell(shape: Shape) -> tuple[int, ...]:
-    """The shape of one pixel's part."""
+def pixel_shape(shape: Shape) -> tuple[int, ...]:
+    """The shape of one pixel's part of an array: each symbolic size becomes 1."""
     return tuple(1 if is_symbolic(size) else size for size in shape)
 
 
@@ -37,7 +37,7 @@ def _functions(xp: ModuleType) -> dict[str, Any]:
 
 @functools.lru_cache(4096)
 def _compiled(formula: str) -> CodeType:
-    """An expression's text is the public form of it, and is Python but for its powers."""
+    """JAX exposes a formula only as text, which is Python apart from `^` for powers."""
     return compile(formula.replace("^", "**"), "<size>", "eval")
 
 
@@ -53,7 +53,7 @@ def evaluate(size: Size, values: Mapping[str, Any], xp: ModuleType = np) -> Any:
 
 def flattens(old: Shape, new: Shape) -> bool:
     """Whether a reshape puts a sample's pixels and channels all on one axis."""
-    return len(spatial_axes(new)) == math.prod(cell(new)) == 1 < math.prod(cell(old))
+    return len(spatial_axes(new)) == math.prod(pixel_shape(new)) == 1 < math.prod(pixel_shape(old))
 
 
 def sizes_in(jaxpr: Jaxpr) -> set[Size]:

@@ -1,4 +1,4 @@
-"""The public function, from its arguments to its results."""
+"""`ragged.vmap` itself: traces the function, verifies the trace, runs it and packs the results."""
 
 import dataclasses
 import functools
@@ -14,11 +14,11 @@ from jaxops._core.checks import PerAxis
 from jaxops._jax.core import JaxprEqn
 from jaxops.dropin.accelerate import accelerate
 from jaxops.lod import LoDTensor, unchecked
-from jaxops.ragged.lifting import interpreter, means, module_state, symbols, tracing, verification
+from jaxops.ragged.lifting import interpreter, module_state, pmean, symbols, tracing, verification
 from jaxops.ragged.lifting import rules as rules  # registers them
 from jaxops.ragged.lifting.arguments import BatchArguments
 from jaxops.ragged.lifting.batch import Batch, Value, zero_unless
-from jaxops.ragged.lifting.canonical import form_of
+from jaxops.ragged.lifting.canonical import canonical_form
 from jaxops.ragged.lifting.gather import varying
 from jaxops.ragged.lifting.guards import Region
 from jaxops.ragged.lifting.refusal import OP, Refusal
@@ -28,7 +28,8 @@ def _is_leaf(value: object) -> bool:
     return isinstance(value, LoDTensor) or module_state.is_module(value)
 
 
-def _spoiled_unless(valid: Any, data: jax.Array) -> jax.Array:
+def _poisoned_unless(valid: Any, data: jax.Array) -> jax.Array:
+    """Marks the result of a batch with invalid sizes: NaN for floats, or else all bits set."""
     if valid is True or jnp.issubdtype(data.dtype, jax.dtypes.extended):
         return data
     if jnp.issubdtype(data.dtype, jnp.inexact):
@@ -41,7 +42,7 @@ def _result(batch: Batch, y: Value, valid: Any, like: dict[symbols.Shape, LoDTen
     data = varying(batch, y).data
     if y.varies and not jnp.issubdtype(y.dtype, jax.dtypes.extended):
         data = zero_unless(grid.real, data)
-    data = _spoiled_unless(valid, data)
+    data = _poisoned_unless(valid, data)
     if not sizes:
         return data
     shape = y.shape[1:] if y.shape[0] == 1 else y.shape
@@ -50,10 +51,10 @@ def _result(batch: Batch, y: Value, valid: Any, like: dict[symbols.Shape, LoDTen
             f"{OP}: f returns an array of shape {y.shape}, but a LoDTensor holds 1 to 3 spatial "
             "axes and then the channels. Move the channels last, as one axis."
         )
-    data = data.reshape(len(data), symbols.cell(shape)[-1])
+    data = data.reshape(len(data), symbols.pixel_shape(shape)[-1])
     if sizes in like and like[sizes].capacity == len(data):
         return like[sizes].with_data(data)
-    # The sizes of a batch that broke a promise stay as they came, so that its NaN shows.
+    # A batch with invalid sizes has no rows, so its first sample gets a pixel to show the NaN.
     lengths = tuple(jnp.where(valid, n, jnp.arange(len(n)) == 0) for n in grid.sizes)
     return unchecked(data, lengths, grid.bounds.max_size)
 
@@ -62,7 +63,6 @@ def _result(batch: Batch, y: Value, valid: Any, like: dict[symbols.Shape, LoDTen
 class _FlatCall:
     """`f` as a function of arrays, with the random streams' counts last."""
 
-    f: Callable[..., Any]
     structure: Any
     leaves: list[Any]
     state: module_state.ModuleState
@@ -73,7 +73,8 @@ class _FlatCall:
         def with_modules(modules: list[Any]) -> Any:
             sources = iter(arrays), iter(modules)
             leaves = [next(sources[module_state.is_module(leaf)]) for leaf in self.leaves]
-            return self.f(*jax.tree.unflatten(self.structure, leaves))
+            x, (closure, _), *others = jax.tree.unflatten(self.structure, leaves)
+            return closure.f(x, *others)
 
         return self.state.call(with_modules, arrays[mapped:])
 
@@ -81,16 +82,14 @@ class _FlatCall:
 def _draws(
     batch: Batch, trace: tracing.Trace, call: _FlatCall, inputs: Sequence[Value]
 ) -> list[Any]:
-    """How far one sample moves each random stream's count."""
-    state, places = (
-        call.state,
-        jax.tree.unflatten(trace.structure, range(len(trace.jaxpr.outvars)))[1],
-    )
+    """For each random stream, how much one sample advances its count, or None if it is unused."""
+    state = call.state
+    _, places = jax.tree.unflatten(trace.structure, range(len(trace.jaxpr.outvars)))
     place_of = dict(zip(state.changed, places, strict=True))
     drawn = [path for path in state.count_paths if path in place_of]
     ends = {}
     if drawn:
-        function = form_of(trace.jaxpr, batch.capacities.axis_name)
+        function = canonical_form(trace.jaxpr, batch.capacities.axis_name)
         only = dataclasses.replace(function, results=[function.results[place_of[p]] for p in drawn])
         given = [*map(Value.shared, trace.closed.consts), *inputs, *map(Value.shared, state.counts)]
         ends = dict(zip(drawn, interpreter.run_function(batch, only, given), strict=True))
@@ -142,7 +141,7 @@ def _run(
                 count.shape,
             )
             last_counts[path] = count + batch.present.sum(dtype=count.dtype) * draws
-    values = interpreter.run(batch, trace.jaxpr, trace.closed.consts, [*inputs, *counts])
+    values = interpreter.run(batch, trace.closed, [*inputs, *counts])
     results, changed = jax.tree.unflatten(trace.structure, values)
     state.update(_state_after(call, changed, last_counts))
     like = {trace.shapes[i][:-1]: x for i, x in reversed(arguments.tensors.items())}
@@ -161,7 +160,7 @@ def _lift(call: _FlatCall, arguments: BatchArguments, axis_name: Hashable | None
         if trace.error:
             raise verification.failure(trace, domain)
         excluded = verification.verify(trace, domain)
-        plain_divisions = means.plain_divisions(trace, domain.narrowed(trace.least).example)
+        plain_divisions = pmean.plain_divisions(trace, domain.narrowed(trace.least).example)
         try:
             return _run(call, arguments, trace, excluded, plain_divisions)
         except Refusal:
@@ -203,10 +202,10 @@ def vmap(
 
     def lifted(x: LoDTensor, *others: Any) -> Any:
         check_tensor(OP, "x", x)
-        function, own = module_state.as_argument(f)
-        keyed, structure = jax.tree.flatten_with_path((x, *own, *others), _is_leaf)
+        given = x, module_state.as_argument(f), *others
+        keyed, structure = jax.tree.flatten_with_path(given, _is_leaf)
         mapped = [
-            (f"others[{path[0].idx - len(own) - 1}]{jax.tree_util.keystr(path[1:])}", leaf)
+            (f"others[{path[0].idx - 2}]{jax.tree_util.keystr(path[1:])}", leaf)
             for path, leaf in keyed[1:]
             if not module_state.is_module(leaf)
         ]
@@ -214,6 +213,6 @@ def vmap(
         arguments = BatchArguments([("x", x), *mapped], *by_axis)
         leaves = [leaf for _, leaf in keyed]
         state = module_state.ModuleState(list(filter(module_state.is_module, leaves)))
-        return _lift(_FlatCall(function, structure, leaves, state), arguments, axis_name)
+        return _lift(_FlatCall(structure, leaves, state), arguments, axis_name)
 
     return lifted

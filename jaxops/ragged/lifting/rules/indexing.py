@@ -1,10 +1,10 @@
-"""Equations that read at indices which are themselves values."""
+"""Lifting rules for `gather` and `dynamic_slice`, whose indices are computed at run time."""
 
 import jax
 import jax.numpy as jnp
 
 from jaxops.ragged.lifting import symbols
-from jaxops.ragged.lifting.batch import Batch, Value
+from jaxops.ragged.lifting.batch import Batch, Value, by_row
 from jaxops.ragged.lifting.gather import broadcast, take
 from jaxops.ragged.lifting.interpreter import RaggedMatch, rule
 from jaxops.ragged.lifting.rules.moves import window_of
@@ -40,7 +40,7 @@ def _dynamic_slice(match: RaggedMatch) -> Value | list[Value]:
     if _keeps_pixels(x, shape, shape):
         for axis in symbols.spatial_axes(shape):  # these can only be 0
             match.inputs[axis + 1] = Value.shared(jnp.zeros((), starts[axis].dtype))
-        return each_pixel(match, slice_sizes=symbols.cell(shape))
+        return each_pixel(match, slice_sizes=symbols.pixel_shape(shape))
     narrow = tuple(size if symbols.is_symbolic(size) else 1 for size in shape)
     clamped = {
         axis: jnp.clip(
@@ -59,7 +59,7 @@ def _gather(match: RaggedMatch) -> Value | list[Value]:
     (x, indices), batch, shape = match.inputs, match.batch, match.shape
     numbers, window = match.params["dimension_numbers"], match.params["slice_sizes"]
     if not symbols.spatial_axes(indices.shape) and _keeps_pixels(x, window, shape):
-        return each_pixel(match, slice_sizes=symbols.cell(window))
+        return each_pixel(match, slice_sizes=symbols.pixel_shape(window))
     looked_up = [axis for axis in range(len(shape)) if axis not in numbers.offset_dims]
     starts = _as_int32(_indices_at_rows(batch, indices, shape, looked_up))
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
@@ -88,5 +88,5 @@ def _gather(match: RaggedMatch) -> Value | list[Value]:
         return result
     fill = jnp.asarray(match.params["fill_value"], match.dtype)
     # Spare rows stay 0, since `debug_nans` would report their fill.
-    spare = jnp.expand_dims(~batch.grid(shape).real, range(1, len(shape) + 1))
+    spare = by_row(~batch.grid(shape).real, len(shape))
     return Value(jnp.where(inside | spare, result.data, fill), shape)

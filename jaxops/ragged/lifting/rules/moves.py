@@ -1,4 +1,4 @@
-"""Equations that move values to places that their shapes alone decide."""
+"""Lifting rules for data movement: reshapes, transposes, broadcasts, slices, pads and the like."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core.parameters import Bounds
-from jaxops._graph.rewriting import Declined
+from jaxops._graph.rewriting import require
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value
 from jaxops.ragged.lifting.gather import broadcast, follow, take
@@ -26,7 +26,11 @@ def moved(
     indices: Mapping[int, jax.Array],
     inside: jax.Array | bool = True,
 ) -> Value:
-    """`take`, where the axes with no index stay as they are."""
+    """The value of `shape` that reads x at `indices` along some axes, and keeps the others.
+
+    `indices` maps an axis to the position to read, and the result is 0 where it is not `inside`, as
+    for `take`. To drop the first line: `moved(batch, x, shape, {0: batch.position(shape, 0) + 1})`.
+    """
     every = [
         indices[a] if a in indices else follow(batch, x, a, shape, a) for a in range(len(shape))
     ]
@@ -44,7 +48,7 @@ def _broadcast(match: RaggedMatch) -> Value:
 def _iota(match: RaggedMatch) -> Value:
     position = match.batch.position(match.shape, match.params["dimension"]).astype(match.dtype)
     rows = match.batch.grid(match.shape).bounds.capacity
-    return Value(jnp.broadcast_to(position, (rows, *symbols.cell(match.shape))), match.shape)
+    return Value(jnp.broadcast_to(position, (rows, *symbols.pixel_shape(match.shape))), match.shape)
 
 
 def transposed(batch: Batch, x: Value, order: Sequence[int]) -> Value:
@@ -68,11 +72,9 @@ def _fixed_runs(shape: Shape) -> list[int]:
 
 
 def _keeps_rows(batch: Batch, old: Shape, new: Shape) -> bool:
-    """Also if it joins a sample's axes into one list of pixels, or parts such a list again."""
-    (before, after), (runs, new_runs) = (
-        map(symbols.spatial_sizes, (old, new)),
-        map(_fixed_runs, (old, new)),
-    )
+    """Whether a reshape leaves each pixel in its row, as `(h, w, C)` to `(h * w, C)` does."""
+    before, after = symbols.spatial_sizes(old), symbols.spatial_sizes(new)
+    runs, new_runs = _fixed_runs(old), _fixed_runs(new)
     if before == after:
         return runs == new_runs
     if (runs[0], runs[-1]) != (new_runs[0], new_runs[-1]) or {*runs[1:-1], *new_runs[1:-1]} - {1}:
@@ -84,13 +86,11 @@ def _keeps_rows(batch: Batch, old: Shape, new: Shape) -> bool:
 
 
 def _regrouped(batch: Batch, x: Value, shape: Shape) -> Value:
-    """By each value's flat index. The last axes stay whole where they can."""
+    """A reshape as a gather by flat index. Trailing axes that do not change are copied whole."""
     kept = 0
     while not symbols.is_symbolic(shape[-1 - kept]) and shape[-1 - kept] == x.shape[-1 - kept]:
         kept += 1
-    flat = jnp.zeros((), jnp.int32)
-    for axis in range(len(shape) - kept):
-        flat = flat * batch.at_rows(shape[axis], shape) + batch.position(shape, axis)
+    flat = batch.flat_index(shape, range(len(shape) - kept))
     indices: list[jax.Array | int] = list(range(len(shape) - kept, len(shape)))
     for size in reversed(x.shape[: len(x.shape) - kept]):
         flat, index = jnp.divmod(flat, jnp.maximum(batch.at_rows(size, shape), 1))
@@ -104,11 +104,10 @@ def _reshape(match: RaggedMatch) -> Value:
     if match.params["dimensions"] is not None:
         x = transposed(batch, x, match.params["dimensions"])
     if _keeps_rows(batch, x.shape, shape):
-        return Value(x.data.reshape(len(x.data), *symbols.cell(shape)), shape)
-    if symbols.flattens(x.shape, shape):
-        raise Declined(FLATTENS)
-    if len(symbols.spatial_axes(shape)) != len(symbols.spatial_axes(x.shape)):
-        raise Declined("it mixes the sample's axes with each other and with its channels")
+        return Value(x.data.reshape(len(x.data), *symbols.pixel_shape(shape)), shape)
+    require(not symbols.flattens(x.shape, shape), FLATTENS)
+    keeps_rank = len(symbols.spatial_axes(shape)) == len(symbols.spatial_axes(x.shape))
+    require(keeps_rank, "it mixes the sample's axes with each other and with its channels")
     return _regrouped(batch, x, shape)
 
 
@@ -123,17 +122,13 @@ def window_of(
     return moved(batch, x, shape, indices)
 
 
-def _cut_axes(x: Value, shape: Shape) -> list[int]:
-    return [axis for axis, size in enumerate(shape) if size != x.shape[axis]]
-
-
 @rule("slice")
 def _slice(match: RaggedMatch) -> Value | list[Value]:
     (x,), batch, shape = match.inputs, match.batch, match.shape
     starts, steps = match.params["start_indices"], match.params["strides"] or (1,) * len(shape)
-    cut = _cut_axes(x, shape)
+    cut = [axis for axis, size in enumerate(shape) if size != x.shape[axis]]
     if not is_spatial(x, cut) and symbols.spatial_sizes(shape) == symbols.spatial_sizes(x.shape):
-        return each_pixel(match, limit_indices=symbols.cell(match.params["limit_indices"]))
+        return each_pixel(match, limit_indices=symbols.pixel_shape(match.params["limit_indices"]))
     return window_of(batch, x, shape, {a: batch.at_rows(starts[a], shape) for a in cut}, steps)
 
 
@@ -161,7 +156,7 @@ def _reverse(match: RaggedMatch) -> Value | list[Value]:
 def _placed(
     batch: Batch, x: Value, shape: Shape, places: Mapping[int, tuple[Size, int]], other: jax.Array
 ) -> Value:
-    """x in `other`, a value's data. `places` has a start and a step for some axes."""
+    """Writes x over `other`, the data of a `shape` value. `places` maps axes to start and step."""
     indices, inside = {}, jnp.ones((), bool)
     for axis, (start, step) in places.items():
         indices[axis], between = jnp.divmod(

@@ -1,4 +1,4 @@
-"""Equations that treat each pixel on its own."""
+"""Lifting rules for operations that treat each pixel on its own."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -7,12 +7,14 @@ from typing import Any
 import jax
 
 from jaxops._graph.atoms import ELEMENTWISE
-from jaxops._graph.rewriting import Declined
+from jaxops._graph.rewriting import require
 from jaxops._jax.core import Tracer
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Value
 from jaxops.ragged.lifting.gather import broadcast, on_rows_of
 from jaxops.ragged.lifting.interpreter import RaggedMatch, rule
+
+_SOME_PIXELS = "it writes to some pixels only; use jnp.where on their coordinates"
 
 
 @rule(*ELEMENTWISE)
@@ -26,17 +28,23 @@ def _elementwise(match: RaggedMatch) -> list[Value]:
 
 
 def each_pixel(match: RaggedMatch, **changes: Any) -> list[Value]:
-    """Runs the equation on samples of one pixel, with those parameters changed."""
+    """Lifts an equation that does not mix pixels, by applying it to each row with `jax.vmap`.
+
+    The primitive sees every symbolic axis with size 1, so axis numbers stay valid. If a parameter
+    holds a symbolic size, pass its value for one pixel in `changes`.
+    """
     rows = [
         on_rows_of(match.batch, x, match.shape) if x.varies or _is_traced_float(x) else None
         for x in match.inputs
     ]
 
-    def on_cells(cells: list[Any]) -> list[Any]:
-        arrays = (x.data if c is None else c for c, x in zip(cells, match.inputs, strict=True))
+    def on_pixel(pixel: list[Any]) -> list[Any]:
+        arrays = (
+            x.data if row is None else row for row, x in zip(pixel, match.inputs, strict=True)
+        )
         return match.bind(*arrays, **changes)
 
-    return match.values(jax.vmap(on_cells)(rows))
+    return match.values(jax.vmap(on_pixel)(rows))
 
 
 def _is_traced_float(x: Value) -> bool:
@@ -44,12 +52,12 @@ def _is_traced_float(x: Value) -> bool:
 
 
 def is_spatial(x: Value, axes: Iterable[int]) -> bool:
+    """Whether any of these axes of x is ragged: has a symbolic size, which differs by sample."""
     return any(symbols.is_symbolic(x.shape[axis]) for axis in axes)
 
 
 def _along(axes_of: Callable[[RaggedMatch], Iterable[int]], match: RaggedMatch) -> list[Value]:
-    if is_spatial(match.inputs[0], axes_of(match)):
-        raise Declined("it works along space")
+    require(not is_spatial(match.inputs[0], axes_of(match)), "it works along space")
     return each_pixel(match)
 
 
@@ -69,17 +77,14 @@ for _names, _axes_of in _AXES.items():
 @rule("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
 def _scatter(match: RaggedMatch) -> list[Value]:
     (x, indices, updates), numbers = match.inputs, match.params["dimension_numbers"]
-    if (
-        symbols.spatial_axes(indices.shape)
-        or symbols.spatial_sizes(updates.shape) != symbols.spatial_sizes(x.shape)
-        or is_spatial(x, numbers.scatter_dims_to_operand_dims)
-    ):
-        raise Declined("it writes to some pixels only; use jnp.where on their coordinates")
+    require(not symbols.spatial_axes(indices.shape), _SOME_PIXELS)
+    require(symbols.spatial_sizes(updates.shape) == symbols.spatial_sizes(x.shape), _SOME_PIXELS)
+    require(not is_spatial(x, numbers.scatter_dims_to_operand_dims), _SOME_PIXELS)
     return each_pixel(match)
 
 
 @rule("dynamic_update_slice")
 def _update_slice(match: RaggedMatch) -> list[Value]:
-    if symbols.spatial_sizes(match.inputs[1].shape) != symbols.spatial_sizes(match.shape):
-        raise Declined("it writes to some pixels only; use jnp.where on their coordinates")
+    update = match.inputs[1]
+    require(symbols.spatial_sizes(update.shape) == symbols.spatial_sizes(match.shape), _SOME_PIXELS)
     return each_pixel(match)

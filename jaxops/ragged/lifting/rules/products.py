@@ -1,4 +1,4 @@
-"""Dense layers over channels, and other products."""
+"""The lifting rule for `dot_general`: dense layers over channels, and other products."""
 
 import math
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxops._calling.running import bare
 from jaxops._core import checks, pixels
-from jaxops._graph.rewriting import Declined
+from jaxops._graph.rewriting import require
 from jaxops.lod import unchecked
 from jaxops.ops.conv import conv
 from jaxops.ragged.lifting import symbols
@@ -20,8 +20,10 @@ from jaxops.ragged.lifting.rules.reductions import reduced
 
 
 def _dense(match: RaggedMatch, side: int) -> Value:
-    """The operand on this `side` has the pixels. They run as one long clip through a convolution,
-    whose time and kernel gradient leave the spare rows out.
+    """A dense layer, whose operand number `side` has the pixels.
+
+    It runs as a 1x1 convolution of one long sequence, whose time and kernel gradient leave the
+    spare rows out.
     """
     x, weights = match.inputs[side], match.inputs[1 - side]
     summed, weights_summed = match.params["dimension_numbers"][0][:: 1 - 2 * side]
@@ -58,12 +60,14 @@ def _product(match: RaggedMatch) -> Value | list[Value]:
     (left, right), (summed, paired) = match.inputs, match.params["dimension_numbers"]
     pairs = dict(zip((*summed[0], *paired[0]), (*summed[1], *paired[1]), strict=True))
     spatial = [symbols.spatial_axes(x.shape) for x in match.inputs]
-    if all(spatial) and [pairs.get(axis) for axis in spatial[0]] != spatial[1]:
-        raise Declined("it pairs pixels with other pixels, as attention does")
+    is_aligned = not all(spatial) or [pairs.get(axis) for axis in spatial[0]] == spatial[1]
+    require(is_aligned, "it pairs pixels with other pixels, as attention does")
     if not is_spatial(left, summed[0]):
         return _dense(match, int(right.varies)) if _is_dense(match) else each_pixel(match)
-    if is_spatial(left, paired[0]):
-        raise Declined("it sums along only some of the sample's axes; multiply, then sum")
+    require(
+        not is_spatial(left, paired[0]),
+        "it sums along only some of the sample's axes; multiply, then sum",
+    )
     (terms,) = jax.vmap(match.bind)(left.data, on_rows_of(match.batch, right, left.shape))
     sizes = symbols.spatial_sizes(left.shape)
     terms = jnp.expand_dims(terms, range(1, len(sizes) + 1))

@@ -1,4 +1,4 @@
-"""Sums and extremes, over channels or over space."""
+"""Lifting rules for sums, maxima and minima, over channels or over space."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxops._core import pixels
 from jaxops._core.accumulate import wide_type
 from jaxops._core.parameters import Bounds
-from jaxops._graph.rewriting import Declined
+from jaxops._graph.rewriting import require
 from jaxops.primitives.image_max import image_max_p
 from jaxops.primitives.resize import image_sum
 from jaxops.ragged.lifting import symbols
@@ -49,9 +49,7 @@ def _by_segments(
 ) -> jax.Array:
     """As `_of_each_sample`, with a row for each pixel along the `kept` axes."""
     source, target = batch.grid(x.shape), batch.grid(shape)
-    row = jnp.zeros((), jnp.int32)
-    for axis in filter(kept.__contains__, symbols.spatial_axes(x.shape)):
-        row = row * batch.at_rows(x.shape[axis], x.shape) + batch.position(x.shape, axis)
+    row = batch.flat_index(x.shape, [a for a in symbols.spatial_axes(x.shape) if a in kept])
     row = row.reshape(-1) + pixels.of_image(target.starts, source.pixels.image)
     rows = target.bounds.capacity
     segments = jnp.repeat(jnp.where(source.real, row, rows), terms.shape[1])
@@ -63,16 +61,19 @@ def _by_segments(
 
 
 def reduced(batch: Batch, x: Value, kind: str, axes: Sequence[int]) -> Value:
-    """`kind` is "sum", "max" or "min"."""
+    """Reduces each sample of x over `axes`, which are dropped and may be spatial.
+
+    `kind` is "sum", "max" or "min". x must vary by sample; see `gather.varying`.
+    """
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
-    shape, sizes = tuple(x.shape[axis] for axis in kept), symbols.cell(x.shape)
+    shape, sizes = tuple(x.shape[axis] for axis in kept), symbols.pixel_shape(x.shape)
     terms = x.data.transpose(0, *(axis + 1 for axis in (*axes, *kept)))
     terms = terms.reshape(len(terms), *(math.prod(sizes[a] for a in part) for part in (axes, kept)))
     if has_kernels(x, x.shape) and not symbols.spatial_axes(shape):
         data = _of_each_sample(batch, x, kind, terms)
     else:
         data = _by_segments(batch, x, kind, terms, kept, shape)
-    return batch.value(data.astype(x.dtype).reshape(len(data), *symbols.cell(shape)), shape)
+    return batch.value(data.astype(x.dtype).reshape(len(data), *symbols.pixel_shape(shape)), shape)
 
 
 @rule(*_KINDS, "reduce_prod", "reduce_xor")
@@ -80,6 +81,9 @@ def _reduce(match: RaggedMatch) -> Value | list[Value]:
     (x,), axes, name = match.inputs, match.params["axes"], match.equation.primitive.name
     if not is_spatial(x, axes):
         return each_pixel(match)
-    if name not in _KINDS or (name in ("reduce_or", "reduce_and") and x.dtype != bool):
-        raise Declined("only sums, extremes, `any` and `all` can be taken over space")
+    is_bitwise = name in ("reduce_or", "reduce_and") and x.dtype != bool
+    require(
+        name in _KINDS and not is_bitwise,
+        "only sums, extremes, `any` and `all` can be taken over space",
+    )
     return reduced(match.batch, x, _KINDS[name], axes)

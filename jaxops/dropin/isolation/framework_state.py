@@ -1,6 +1,6 @@
 """Undoes what a trace does to the Linen module, Haiku transform or Keras stateless call around it.
 
-They keep names, random streams and variables on stacks of their own, which no copy can stand for.
+They keep names, random streams and variables on stacks of their own, which cannot be copied.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxops.dropin.isolation.graph import Graph, is_tracer
+from jaxops.dropin.isolation.graph import ObjectGraph, is_tracer
 from jaxops.dropin.isolation.objects import Contents, fill
 
 
@@ -24,24 +24,26 @@ def _stateless_scope() -> Any:
     return keras.get_stateless_scope() if keras else None
 
 
-class Ambient:
-    """
+class FrameworkState:
+    """The objects on those stacks now.
+
     Attributes:
-      objects: all that it looks after, by id.
-      tracers: those that the last trace left in them.
+      objects: them and all that they refer to, by id.
+      tracers: the tracers that the last trace left in them.
     """
 
     def __init__(self) -> None:
         scope = _stateless_scope()
-        self._graph = Graph((*_running(), scope))
+        self._graph = ObjectGraph((*_running(), scope))
         # The scope knows its variables by id, so a copy of one would miss its value.
         self.objects = self._graph.values | dict.fromkeys(scope.state_mapping if scope else ())
         self.tracers: list[Any] = []
         self._changed: dict[int, Contents] = {}
-        self._new = Graph(None)
+        self._new = ObjectGraph(None)
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
+        """Restores the objects on exit, and remembers what was changed, for `redo`."""
         graph = self._graph
         try:
             yield
@@ -51,12 +53,12 @@ class Ambient:
                 fill(graph.values[key], graph.contents[key])
         parts = tuple(contents.parts() for contents in self._changed.values())
         # A new module's own fields are no state: its variables are also in its parent's.
-        modules = {key for key, v in Graph(parts, self.objects).values.items() if callable(v)}
-        self._new = Graph(parts, modules | self.objects.keys())
+        modules = {key for key, v in ObjectGraph(parts, self.objects).values.items() if callable(v)}
+        self._new = ObjectGraph(parts, modules | self.objects.keys())
         self.tracers = list(filter(is_tracer, self._new.values.values()))
 
     def redo(self, values: Sequence[Any]) -> None:
-        """As the last trace left them, with `values` for its `tracers`."""
+        """Makes the last trace's changes again, with `values` in place of its `tracers`."""
         objects, changed = self.objects | self._new.values, dict(self._changed)
         memo = dict(zip(map(id, self.tracers), values, strict=True))
 
