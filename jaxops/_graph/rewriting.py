@@ -1,7 +1,7 @@
 """Rewrite rules, and the passes that apply them.
 
 A rule's pattern says what it looks for. Its function calls `require` for what makes the rewrite
-safe and cost_model, and returns what replaces the match. It returns None if a closer look shows
+safe and worthwhile, and returns what replaces the match. It returns None if a closer look shows
 that the equation is not of its kind, and then `explain` says nothing.
 """
 

@@ -11,7 +11,11 @@ from jaxops._jax.private import Private
 TRACE_CONTEXT = Private("jax._src.config", "trace_context", "freeze")
 EXTEND_AXES = Private("jax._src.core", "extend_axis_env_nd", "explain, on a shard_map,")
 
-_trace_context = functools.cache(TRACE_CONTEXT.get)  # a frozen function asks on every call
+
+@functools.cache
+def _trace_context() -> Any:
+    """Looked up once, since a frozen function asks on every call."""
+    return TRACE_CONTEXT.get()
 
 
 def jit_settings() -> Hashable:

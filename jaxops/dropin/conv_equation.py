@@ -65,7 +65,7 @@ class ConvCall:
 
     def _bind(
         self,
-        face: str,
+        wrt: str,
         *operands: jax.Array,
         axes: Sequence[WindowAxis],
         lows: Sequence[int],
@@ -77,7 +77,7 @@ class ConvCall:
         geometry = ConvGeometry(input_size, window, groups, self.precision)
         if self.channels_first:
             first, second = operands
-            channels = second.shape[-2] * groups if face == "x" else first.shape[-1]
+            channels = second.shape[-2] * groups if wrt == "x" else first.shape[-1]
             geometry = for_channels_first(
                 geometry, first.shape[0], channels, second.shape[-1], first.dtype
             )
@@ -88,12 +88,12 @@ class ConvCall:
 
         moved = (
             jnp.moveaxis(a, -1, image_axis(name))[None]
-            for name, a in zip(OPERANDS[face], operands, strict=True)
+            for name, a in zip(OPERANDS[wrt], operands, strict=True)
         )
         result = CONVOLUTION.bind(
-            face, *moved, geometry=geometry, implementation=self.implementation
+            wrt, *moved, geometry=geometry, implementation=self.implementation
         )
-        return jnp.moveaxis(result[0], image_axis(face), -1)
+        return jnp.moveaxis(result[0], image_axis(wrt), -1)
 
     def _spread(self, lhs: jax.Array) -> jax.Array:
         """Inserts the zeros, where no reading can skip them."""

@@ -128,7 +128,7 @@ def test_a_broken_promise_is_a_broken_bound(f, options, message, samples):
         (lambda x: x.ravel() @ jnp.ones((96, 2)), "`reshape` from .* flattens a sample"),
         (lambda x: jnp.cumsum(x, 0), "`cumsum` from .* works along space"),
         (lambda x: jnp.einsum("hwc,vwc->hv", x, x), "`dot_general` .* pairs pixels"),
-        (lambda x: jax.lax.scan(lambda c, row: (c, row), 0, x)[1], "`scan` .* loops along space"),
+        (lambda x: jax.lax.scan(lambda c, row: (c, -row), 0, x)[1], "`scan` .* loops along space"),
         (lambda x: x if x.shape[0] > 5 else -x, "cannot branch on a size"),
         (lambda x: x if x.shape[0] % 2 else -x, r"comparison of mod\(height, 2\) with 0"),
         (lambda x: x if x.shape[0] == x.shape[1] else -x, "comparison of height with width"),

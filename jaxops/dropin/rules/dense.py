@@ -17,21 +17,21 @@ from jaxops.dropin.rules import products, resize
 from jaxops.primitives.conv import CONVOLUTION
 
 
-def convolve(face: str, first: jax.Array, second: jax.Array, samples: int) -> jax.Array:
+def convolve(wrt: str, first: jax.Array, second: jax.Array, samples: int) -> jax.Array:
     """For matrices. `samples` divides the rows, and devices may share those out."""
     pixels = len(first) // samples
     window = (WindowAxis(1, 1, 1, "EXPLICIT"),)
     geometry = ConvGeometry((pixels,), window, 1, jax.lax.Precision.HIGHEST)
     first = first.reshape(1, samples, pixels, -1)
-    second = second.reshape(1, samples, pixels, -1) if face == "w" else second[None, None]
-    result = CONVOLUTION.bind(face, first, second, geometry=geometry, implementation=None)
+    second = second.reshape(1, samples, pixels, -1) if wrt == "w" else second[None, None]
+    result = CONVOLUTION.bind(wrt, first, second, geometry=geometry, implementation=None)
     return result.reshape(-1, result.shape[-1])
 
 
 def _product(
     *operands: jax.Array,
     matrices: tuple[tuple[int, int], ...],
-    face: str,
+    wrt: str,
     samples: int,
     swapped: bool,
     shape: tuple[int, ...],
@@ -39,8 +39,8 @@ def _product(
     """`swapped` computes the result's transpose, which XLA cancels against a later one."""
     first, second = map(jax.lax.reshape, operands, matrices)
     if swapped:
-        return convolve(face, second, first, samples).T.reshape(shape)
-    return convolve(face, first, second, samples).reshape(shape)
+        return convolve(wrt, second, first, samples).T.reshape(shape)
+    return convolve(wrt, first, second, samples).reshape(shape)
 
 
 class _Matrix(NamedTuple):
@@ -74,11 +74,11 @@ def dense(match: Match) -> Replacement | None:
     function, summed = match.function, match.params["dimension_numbers"][0]
     left, right = map(_matrix, match.equation.invars, summed, [function] * 2)
     if left.sums_first != right.sums_first:
-        face, swapped = "dy", left.sums_first
+        wrt, swapped = "dy", left.sums_first
     else:
         users = function.users_of(match.result)
         swapped = all(user and user.primitive.name == "transpose" for user in users)
-        face = "w" if left.sums_first else "x"
+        wrt = "w" if left.sums_first else "x"
     data, other = (right, left) if swapped else (left, right)
     is_large = cost_model.is_large_product(*data.shape, other.shape[other.sums_first])
     require(is_large, cost_model.TOO_SMALL)
@@ -87,7 +87,7 @@ def dense(match: Match) -> Replacement | None:
         left.source,
         right.source,
         matrices=(left.shape, right.shape),
-        face=face,
+        wrt=wrt,
         samples=math.gcd(data.shape[0], *type_of(data.source).shape[:1]),
         swapped=swapped,
         shape=type_of(match.result).shape,
