@@ -40,7 +40,8 @@ def modules_with_examples():
     "page", [page for page in PAGES if any(blocks(page))], ids=lambda page: page.name
 )
 def test_page(page, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(interpreter, "_RULES", dict(interpreter._RULES))  # a page adds one
+    others = {name: rule for name, rule in interpreter._RULES.items() if name != "tile"}
+    monkeypatch.setattr(interpreter, "_RULES", others)  # a page adds that one
     # Dataclasses, and so Flax's modules, look up the module in which they are defined.
     namespace = types.ModuleType("documentation_page")
     monkeypatch.setitem(sys.modules, namespace.__name__, namespace)

@@ -14,7 +14,6 @@ from jaxops._jax.core import (
     Atom,
     ClosedJaxpr,
     DebugInfo,
-    DropVar,
     Jaxpr,
     JaxprEqn,
     ShapedArray,
@@ -36,9 +35,7 @@ class Decline(NamedTuple):
 def renamed(equation: JaxprEqn, names: dict[Var, Atom], **changes: Any) -> JaxprEqn:
     """With its variables looked up in `names`. An output that is not there yet gets a new one."""
     inputs = [names.get(a, a) if isinstance(a, Var) else a for a in equation.invars]
-    outputs: list[Any] = [
-        v if isinstance(v, DropVar) else names.setdefault(v, Var(v.aval)) for v in equation.outvars
-    ]
+    outputs: list[Any] = [names.setdefault(v, type(v)(v.aval)) for v in equation.outvars]
     return equation.replace(invars=inputs, outvars=outputs, **changes)
 
 

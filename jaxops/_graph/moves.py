@@ -10,7 +10,7 @@ from jaxops._graph import views
 from jaxops._graph.atoms import arrays_of, is_static
 from jaxops._graph.function import Function
 from jaxops._graph.views import View
-from jaxops._jax.core import Atom, JaxprEqn, Var, type_of
+from jaxops._jax.core import Atom, JaxprEqn, Literal, Var, type_of
 
 # If the result has as many values as the operand, these keep them in their order.
 _KEEPING_ORDER = "reshape", "squeeze", "slice", "copy", "convert_element_type", "reduce_sum"
@@ -56,6 +56,8 @@ def keeps_order(equation: JaxprEqn | None) -> bool:
 def before_reshapes(function: Function, atom: Atom, stops: Container[Var] = ()) -> Atom:
     """The earliest array with the same values in the same order, or one of the `stops`."""
     while (producer := function.producer_of(atom)) and keeps_order(producer) and atom not in stops:
+        if isinstance(producer.invars[0], Literal) and type_of(producer.invars[0]).shape:
+            break  # callers expect a variable or a number
         atom = producer.invars[0]
     return atom
 

@@ -5,10 +5,10 @@
 matches `exp(x) * 2` and `2 * exp(x)`, and captures the variable `x` and the equation `exp`. An
 operand's pattern is one of:
 
-    "x"        anything. A name that is used twice must match the same variable.
-    2          a literal with this value.
-    Op(...)    the result of an equation.
-    Moved(p)   `p`, perhaps after reshapes that keep the order of its values.
+    "x"           anything. A name that is used twice must match the same variable.
+    2             a literal with this value.
+    Op(...)       the result of an equation.
+    Reshaped(p)   `p`, perhaps after steps that change no value and keep their order.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ Captures = dict[str, Any]
 _COMMUTATIVE = "add", "add_any", "mul", "max", "min", "eq", "ne", "and", "or"
 
 
-class Moved(NamedTuple):
+class Reshaped(NamedTuple):
     pattern: "Operand"
 
 
@@ -55,7 +55,15 @@ class Op:
         return _match_operand(self, function, atom, {})
 
 
-Operand = str | float | Op | Moved
+Operand = str | float | Op | Reshaped
+
+
+def captures_of(pattern: Operand) -> set[str]:
+    if isinstance(pattern, Op):
+        return set(filter(None, [pattern.name])).union(*map(captures_of, pattern.operands))
+    if isinstance(pattern, Reshaped):
+        return captures_of(pattern.pattern)
+    return {pattern} if isinstance(pattern, str) else set()
 
 
 def _match_operand(
@@ -63,7 +71,7 @@ def _match_operand(
 ) -> Captures | None:
     if isinstance(pattern, str):
         return found | {pattern: atom} if found.get(pattern, atom) is atom else None
-    if isinstance(pattern, Moved):
+    if isinstance(pattern, Reshaped):
         return _match_operand(
             pattern.pattern, function, moves.before_reshapes(function, atom), found
         )

@@ -6,17 +6,19 @@ that the equation is not of its kind, and then `explain` says nothing.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 
 from jaxops._framework import placement
+from jaxops._graph.atoms import arrays_of, is_static
 from jaxops._graph.constants import Constants
 from jaxops._graph.function import Function, renamed
-from jaxops._graph.patterns import Op
+from jaxops._graph.patterns import Op, captures_of
 from jaxops._graph.tagging import is_accelerated
-from jaxops._jax.core import Atom, Jaxpr, JaxprEqn, Var, type_of
+from jaxops._jax.core import Atom, Jaxpr, JaxprEqn, Literal, Var, type_of
 
 # Equations that compute some of a function's variables in a new way.
 Replacement = list[JaxprEqn]
@@ -31,6 +33,21 @@ def require(condition: object, reason: str) -> None:
         raise Declined(reason)
 
 
+def _check_types(found: Sequence[Any], wanted: Sequence[Any]) -> None:
+    found, wanted = ([(a.shape, a.dtype) for a in avals] for avals in (found, wanted))
+    assert found == wanted, f"a replacement makes {found} in place of {wanted}"
+
+
+def _check_edit(equation: JaxprEqn) -> None:
+    """For an equation whose operands or parameters a rule may have changed."""
+    if is_static(*arrays_of(equation)):
+        with equation.ctx.manager:
+            found, _ = equation.primitive.abstract_eval(
+                *map(type_of, equation.invars), **equation.params
+            )
+        _check_types(jax.tree.leaves(found), list(map(type_of, equation.outvars)))
+
+
 def _trace(compute: Callable[..., Any], inputs: Sequence[Any], results: Sequence[Any]) -> Jaxpr:
     """Each result has an equation of its own, which can then write to the function's variable."""
     placed = placement.automatically(lambda *arrays: jax.tree.leaves(compute(*arrays)), results)
@@ -39,8 +56,7 @@ def _trace(compute: Callable[..., Any], inputs: Sequence[Any], results: Sequence
     if len(made.intersection(map(id, traced.jaxpr.outvars))) < len(results):
         traced = jax.make_jaxpr(lambda *a: list(map(jax.lax.copy_p.bind, placed(*a))))(*inputs)
     assert not traced.consts, "a replacement must take its arrays as inputs, not close over them"
-    found, wanted = ([(a.shape, a.dtype) for a in avals] for avals in (traced.out_avals, results))
-    assert found == wanted, f"a replacement makes {found} in place of {wanted}"
+    _check_types(traced.out_avals, results)
     return traced.jaxpr
 
 
@@ -75,6 +91,10 @@ class Match:
 
         `compute` is ordinary JAX code. It is traced once for equal `params`, so they must hash.
         """
+        for given in inputs:
+            assert isinstance(given, Var | Literal), f"{given!r} is no variable; pass it by keyword"
+        for name, value in params.items():
+            assert isinstance(value, Hashable), f"{name}={value!r} must be hashable, as a tuple is"
         results = results or self.equation.outvars
         context, traces = self.function.producers[results[0]].ctx, self.function.traces
         types = tuple(map(type_of, inputs)), tuple(map(type_of, results))
@@ -99,15 +119,30 @@ class Rule:
         if (captures := self.pattern.match(function, equation)) is None:
             return None
         try:
-            return self.rewrite(Match(function, equation), **captures)
+            found = self.rewrite(Match(function, equation), **captures)
+            assert isinstance(found, list | None), "a rule returns match.replace(...), or None"
+            if found and len(found) == 1:
+                _check_edit(found[0])
         except Declined as reason:
             function.decline(self.name, equation, str(reason))
             return None
+        except Exception as error:
+            error.add_note(f"in the rule {self.name}")
+            raise
+        return found
 
 
 def rule(pattern: Op) -> Callable[[Callable[..., Replacement | None]], Rule]:
     """Makes a rule of `rewrite(match, **captures)`, under that function's name."""
-    return lambda rewrite: Rule(rewrite.__name__, pattern, rewrite)
+    assert isinstance(pattern, Op), f"write @rule(Op({pattern!r}))"
+
+    def make(rewrite: Callable[..., Replacement | None]) -> Rule:
+        _, *names = inspect.signature(rewrite).parameters
+        captures = sorted(captures_of(pattern))
+        assert sorted(names) == captures, f"{rewrite.__name__} must take the match and {captures}"
+        return Rule(rewrite.__name__, pattern, rewrite)
+
+    return make
 
 
 class Pass:
@@ -117,6 +152,7 @@ class Pass:
     """
 
     def __init__(self, *rules: Rule, only_accelerated: bool = True) -> None:
+        assert all(isinstance(each, Rule) for each in rules), "a rule needs @rule(pattern)"
         self.rules, self._only_accelerated = rules, only_accelerated
 
     def _replacements(self, function: Function) -> Iterator[Replacement]:

@@ -50,9 +50,10 @@ def rewritten(jaxpr: Jaxpr, platforms: Sequence[str], devices: int) -> Rewritten
         if has_kernels and passes.has_accelerated_equations(jaxpr):
             return _apply_passes(jaxpr, devices)
     except Exception as error:  # a fault in a rewrite must not stop a program that JAX can run
+        cause = " ".join([repr(error), *getattr(error, "__notes__", ())])
         warnings.warn(
             f"jaxops is running plain JAX for {jaxpr.debug_info.func_name}, since rewriting it "
-            f"raised {error!r}. This is a fault in jaxops; please report it.",
+            f"raised {cause}. This is a fault in jaxops; please report it.",
             stacklevel=1,
         )
     return Rewritten(jaxpr, {})

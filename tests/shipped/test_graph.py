@@ -1,6 +1,9 @@
 """The toolkit in jaxops/_graph, on rules and functions of its own."""
 
+import gc
+import importlib
 import itertools
+import pkgutil
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +15,12 @@ from jaxops._graph import moves, views
 from jaxops._graph.atoms import scalar
 from jaxops._graph.canonical import canonical
 from jaxops._graph.function import Function
-from jaxops._graph.patterns import Moved, Op
-from jaxops._graph.rewriting import Pass, require, rule
+from jaxops._graph.patterns import Op, Reshaped
+from jaxops._graph.rewriting import Pass, Rule, require, rule
+from jaxops._jax.core import Primitive
+from jaxops.dropin import passes, rules
+from jaxops.dropin.freezing import variant
+from jaxops.ragged.lifting import interpreter
 from tests.support import assert_close, normal
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -41,7 +48,7 @@ def names(function):
     ],
 )
 def test_a_pattern(f, matches):
-    pattern = Op("add", Moved(Op("mul", Op("exp", "x", name="exp"), 2)), "x")
+    pattern = Op("add", Reshaped(Op("mul", Op("exp", "x", name="exp"), 2)), "x")
     function = function_of(f, X, X)
     found = pattern.match_result(function, function.results[0])
     assert found == ({"x": function.inputs[0], "exp": function.equations[0]} if matches else None)
@@ -129,3 +136,38 @@ def test_an_export_for_several_platforms_has_the_kernel_on_the_cpu_alone(rng):
     assert code.count("call @jaxops_conv(") == code.count("stablehlo.convolution") == 1
     assert_close(exported.call(x, kernel), conv(x, kernel))
     assert jaxops.native_calls() - before == {"conv": 1}
+
+
+@pytest.mark.parametrize(
+    ("rewrite", "message"),
+    [
+        (lambda match, y: None, r"must take the match and \['x'\]"),
+        (lambda match, x: x, "a rule returns match.replace"),
+        (lambda match, x: match.replace(jnp.add, x, 1.0), "1.0 is no variable"),
+        (lambda match, x: match.replace(jnp.sum, x, axis=[0]), r"axis=\[0\] must be hashable"),
+        (lambda match, x: match.replace(jnp.sum, x), "(?s)a replacement makes.*in the rule"),
+        (lambda match, x: [match.equation.replace(invars=match.function.inputs[1:])], "makes"),
+    ],
+)
+def test_a_mistake_in_a_rule_is_named(rewrite, message):
+    function = function_of(lambda x, y: jnp.sin(x), X, X[0])
+    with pytest.raises(AssertionError, match=message):
+        Pass(rule(Op("sin", "x"))(rewrite), only_accelerated=False)(function)
+
+
+def test_a_mistake_in_a_lifting_rule_is_named(monkeypatch):
+    with pytest.raises(AssertionError, match=r"extend the rule for cumsum in .*pixelwise"):
+        interpreter.rule("cumsum")(print)
+    monkeypatch.setitem(interpreter._RULES, "tile", lambda match: match.inputs[0])
+    with pytest.raises(AssertionError, match="the rule for tile gives data of"):
+        jaxops.ragged.vmap(lambda x: jnp.tile(x, (2, 1)))(jaxops.LoDTensor.from_list([X]))
+
+
+def test_every_rule_is_in_a_pass_and_names_real_primitives():
+    modules = [f"{rules.__name__}.{module.name}" for module in pkgutil.iter_modules(rules.__path__)]
+    values = (value for name in modules for value in vars(importlib.import_module(name)).values())
+    applied = [*passes.passes(1).values(), *variant._passes(None, True)]
+    used = {each for one in applied for each in getattr(one, "rules", ())}
+    assert {value for value in values if isinstance(value, Rule)} <= used
+    known = {value.name for value in gc.get_objects() if issubclass(type(value), Primitive)}
+    assert {name for each in used for name in each.pattern.primitives} <= known

@@ -116,3 +116,17 @@ def test_a_while_loop_on_a_fixed_size():
         return lax.while_loop(lambda y: y.sum() < 99, lambda y: y + total, jnp.zeros(3))
 
     equals_a_loop(f, images((2,), (12,)))
+
+
+@pytest.mark.parametrize(
+    ("padding", "taps"), [((1, 1, 0), None), ((0, 0, 1), None), ((0, 0, 0, 2), (2, 2, 2, 1))]
+)
+def test_padding_that_cannot_join_its_pooling(padding, taps):
+    def f(x):
+        y = jnp.pad(x, [(n, n) for n in padding])
+        return lax.reduce_window(
+            y, 0.0, lax.add, taps or (*y.shape[:2], 1), taps or (1, 1, 1), "VALID"
+        )
+
+    rank = len(padding) - 1
+    equals_a_loop(f, images((4, 5, 6)[:rank], (6, 4, 4)[:rank]))

@@ -20,6 +20,7 @@ from tests.shipped.exactly import (
     scratch,
 )
 from tests.support import cpu_settings, targets
+from tests.transforms.processes import python
 
 SHAPE = 4, 16, 16, 16
 X, KERNEL = normal(*SHAPE), normal(3, 3, 16, 16, seed=1) / 12
@@ -268,3 +269,30 @@ def test_rules_work_under_strict_settings_and_keep_weak_types():
     with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         calls = check(f, X, KERNEL, scaled=1e-5)
     assert set(calls) == {"conv", "resample", "avg_pool", "fused_loop"}
+
+
+def test_a_crop_inside_accelerate_joins_a_convolution_outside_only_on_our_kernel():
+    def crop(y):
+        return y[:, 5:-1, 3:]
+
+    found, calls = counted(jax.jit(lambda x, k: jaxops.accelerate(crop)(conv(x, k))), X, KERNEL)
+    assert_same(found, crop(conv(X, KERNEL)), scaled=1e-5)
+    assert calls == {"conv": 1}
+
+
+@pytest.mark.parametrize(("others", "divisor"), [(0, 9), (1, 1)])
+def test_a_padded_pooling_is_not_taken_for_a_gradient(others, divisor):
+    def f(x):
+        x = jnp.pad(x, [(0, others), (1, 1), (1, 1), (0, others)])
+        return lax.reduce_window(x, 0.0, lax.add, (1, 3, 3, 1), (1,) * 4, "VALID") / divisor
+
+    assert check(f, CELLS, rtol=2e-7) == {"avg_pool": 1}
+
+
+def test_a_bias_that_jax_writes_as_a_literal():
+    program = """
+from tests.shipped.exactly import check, conv, normal
+x, kernel, bias = normal(4, 16, 16, 16), normal(3, 3, 16, 16), normal(16)
+print(dict(check(lambda x, kernel: conv(x, kernel) + bias, x, kernel, scaled=1e-5)))
+"""
+    assert "{'conv': 1}" in python("-c", program, JAX_USE_SIMPLIFIED_JAXPR_CONSTANTS="1")

@@ -130,6 +130,8 @@ def fold_scale_and_shift(match: Match) -> Replacement | None:
         return None
     if match.result in constants or not is_static(match.result) or not sums.size:
         return None
+    if not jax.numpy.issubdtype(sums.dtype, jax.numpy.floating):
+        return None
     count, dtype = sums.shape[channels.result_axis], type_of(kernel).dtype
     start = np.ones(count), np.tile([[-1.0], [0], [1]], count)
     chain = [_Affine(match.result, views.identity(sums.size), channels.result_axis, *start)]

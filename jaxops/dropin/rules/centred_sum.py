@@ -13,15 +13,15 @@ import numpy as np
 
 from jaxops._graph.atoms import is_static, scalar
 from jaxops._graph.function import Function
-from jaxops._graph.patterns import Moved, Op
+from jaxops._graph.patterns import Op, Reshaped
 from jaxops._graph.rewriting import Match, Replacement, require, rule
 from jaxops._jax.core import Atom, type_of
 from jaxops.dropin import cost_model
 
 Shape = tuple[int, ...]
 
-_MEAN = Op("div", Moved(Op("reduce_sum", "x", name="total")), Moved("count"))
-_CENTRED = Op("sub", "x", Moved(_MEAN), name="difference")
+_MEAN = Op("div", Reshaped(Op("reduce_sum", "x", name="total")), Reshaped("count"))
+_CENTRED = Op("sub", "x", Reshaped(_MEAN), name="difference")
 
 
 def _scaled_sum(

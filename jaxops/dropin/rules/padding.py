@@ -83,4 +83,5 @@ def crop_after_conv(match: Match, conv: JaxprEqn) -> Replacement | None:
     require(match.function.is_used_once(whole), "the whole result is used elsewhere")
     require(all(step == 1 for step in conv.params["window_strides"]), "the convolution has strides")
     joined = _with_more_padding(conv, cropped, conv.params["dimension_numbers"].out_spec[2:])
-    return _if_on_our_kernels(joined.replace(outvars=[match.result]))
+    # In the crop's context, since the convolution's own may not be accelerated.
+    return _if_on_our_kernels(joined.replace(outvars=[match.result], ctx=match.equation.ctx))

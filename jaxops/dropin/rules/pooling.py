@@ -106,23 +106,41 @@ def _forward_of_gradient(gradient: JaxprEqn, spread: JaxprEqn) -> dict[str, Any]
     return gradient.params | {"window_strides": tuple(strides), "padding": tuple(padding)}
 
 
+def _spreading(match: Match, x: Atom, is_average: bool) -> JaxprEqn | None:
+    """The `pad` before the sum, if the two look more like a gradient than a padded pooling."""
+    params, found = match.params, Op("pad", "dy", 0, name="pad").match_result(match.function, x)
+    if not found or set(params["window_strides"]) != {1} or any(map(any, params["padding"])):
+        return None
+    config = found["pad"].params["padding_config"]
+    unpooled = (
+        own for own, taps in zip(config, params["window_dimensions"], strict=True) if taps == 1
+    )
+    has_gaps = any(gap for *_, gap in config)
+    return found["pad"] if has_gaps or not (is_average or any(map(any, unpooled))) else None
+
+
 @rule(Op("reduce_window_sum", "x"))
 def sum_pool(match: Match, x: Atom) -> Replacement:
-    function, params, result = match.function, match.params, match.result
+    params, result = match.params, match.result
     require(type_of(x).dtype.itemsize > 2, "XLA fuses a 16-bit sum with the casts around it")
     cost_model.check_size(type_of(x), type_of(result))
-    everywhere = set(params["window_strides"]) <= {1} and not any(map(any, params["padding"]))
-    found = everywhere and Op("pad", "dy", 0, name="spread").match_result(function, x)
-    source = found["dy"] if found else x
-    layout, primitive, ends = layouts_of(match).of(source), avg_pool_p, [source, result]
-    if found:
-        params = _forward_of_gradient(match.equation, found["spread"])
-        primitive, ends = avg_pool_grad_p, ends[::-1]
+    user, taps = (
+        next(match.function.sole_users(result), None),
+        math.prod(params["window_dimensions"]),
+    )
+    average = (
+        user if user and user.primitive.name == "div" and scalar(user.invars[1]) == taps else None
+    )
+    source, primitive, ends = x, avg_pool_p, [x, result]
+    if spread := _spreading(match, x, average is not None):
+        source, params, average = (
+            spread.invars[0],
+            _forward_of_gradient(match.equation, spread),
+            None,
+        )
+        primitive, ends = avg_pool_grad_p, [result, source]
+    layout = layouts_of(match).of(source)
     forward_x, forward_y = (type_in(layout, atom) for atom in ends)
     plan = _plan(primitive, forward_x, forward_y, params_in(layout, params))
-    user, taps = next(function.sole_users(result), None), math.prod(params["window_dimensions"])
-    if not found and user and user.primitive.name == "div" and scalar(user.invars[1]) == taps:
-        plan |= {"results": user.outvars, "count_include_pad": True}
-    else:
-        plan["sums"] = True
+    plan |= {"results": average.outvars, "count_include_pad": True} if average else {"sums": True}
     return replace_in(layout, match, _pool, source, **plan)

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 
 import jax
 
+from jaxops._core import checks
 from jaxops._graph.atoms import arrays_of
 from jaxops._graph.canonical import canonical
 from jaxops._graph.function import Function
@@ -33,8 +34,16 @@ def needs_rule(equation: JaxprEqn, axis_name: Hashable | None) -> bool:
 @rule(padding.PADDED_WINDOW)
 def _pad_before_window(match: Match, pad: JaxprEqn, x: Atom, fill: Atom) -> Replacement:
     """As for a causal convolution. The ragged kernels then pad each sample as they read it."""
-    own = [amount for pair in match.params["padding"] for amount in pair]
-    require(not symbols.spatial_axes(tuple(own)) and min(own) >= 0, "it crops, or pads by size")
+    params = match.params
+    own = tuple(amount for pair in params["padding"] for amount in pair)
+    require(not symbols.spatial_axes(own) and min(own, default=0) >= 0, "it crops, or pads by size")
+    if "window_dimensions" in params:
+        taps, strides = params["window_dimensions"], params["window_strides"]
+        require(not symbols.spatial_axes((*taps, *strides)), "its window grows with the sample")
+        amounts = zip(taps, strides, pad.params["padding_config"], strict=True)
+        others = (amount for *window, amount in amounts if window == [1, 1])
+        is_unpadded = all(checks.is_integer(n) and n == 0 for amount in others for n in amount)
+        require(is_unpadded, "it pads an axis that is not pooled")
     axes = (symbols.spatial_axes(type_of(atom).shape) for atom in (x, *pad.outvars))
     require(next(axes) == next(axes), "its padding makes an axis ragged")
     return [padding.absorbing_pad(match.equation, pad, x, fill)]
@@ -53,7 +62,7 @@ def canonical_form(jaxpr: Jaxpr, axis_name: Hashable | None) -> Function:
     forms = _forms.setdefault(jaxpr, {})
     if axis_name not in forms:
         join_padding = Pass(_pad_before_window, only_accelerated=False)
-        forms[axis_name] = join_padding(canonical(Function.of(jaxpr), inlines))
+        forms.setdefault(axis_name, join_padding(canonical(Function.of(jaxpr), inlines)))
     return forms[axis_name]
 
 

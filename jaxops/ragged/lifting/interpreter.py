@@ -22,6 +22,7 @@ from jaxops._jax.core import (
     source_info_util,
     type_of,
 )
+from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value
 from jaxops.ragged.lifting.canonical import canonical_form, needs_rule
 from jaxops.ragged.lifting.capacities import named_axes
@@ -70,7 +71,7 @@ class RaggedMatch(Match):
         return list(map(Value, arrays, self.shapes))
 
 
-LiftingRule = Callable[[RaggedMatch], Value | Sequence[Value]]
+LiftingRule = Callable[[RaggedMatch], Any]  # gives a Value, or a list of them
 _Rule = TypeVar("_Rule", bound=LiftingRule)
 _RULES: dict[str, LiftingRule] = {}
 
@@ -84,6 +85,9 @@ def rule(*primitives: str) -> Callable[[_Rule], _Rule]:
     """
 
     def register(function: _Rule) -> _Rule:
+        for name in primitives:
+            assert isinstance(name, str), f"give {name!r} by its name"
+            assert name not in _RULES, f"extend the rule for {name} in {_RULES[name].__module__}"
         _RULES.update(dict.fromkeys(primitives, function))
         return function
 
@@ -134,11 +138,16 @@ def _apply(match: RaggedMatch) -> Sequence[Value]:
         return _each_sample(match)
     require(name in _RULES, "it has no ragged form")
     results = _RULES[name](match)
-    values = [results] if isinstance(results, Value) else results
+    values = results if isinstance(results, list | tuple) else [results]
     for value, aval in zip(values, map(type_of, match.equation.outvars), strict=True):
+        assert isinstance(value, Value), f"the rule for {name} must return a Value for each result"
         require(
             value.dtype == aval.dtype, f"it is in {aval.dtype}; enable x64 around the whole call"
         )
+        if value.varies:
+            rows = match.batch.capacities.bounds_of(symbols.spatial_sizes(aval.shape)).capacity
+            found, wanted = value.data.shape, (rows, *symbols.pixel_shape(aval.shape))
+            assert found == wanted, f"the rule for {name} gives data of {found}, not {wanted}"
     return values
 
 

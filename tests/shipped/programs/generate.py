@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxops.dropin.worthwhile import MIN_LOOP
 
 import jaxops
+from jaxops.dropin.cost_model import MIN_LOOP
 from tests.shipped.programs import hazards, layers
 from tests.shipped.programs.draft import Draft
 

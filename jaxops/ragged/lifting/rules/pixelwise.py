@@ -1,6 +1,5 @@
 """Lifting rules for operations that treat each pixel on its own."""
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,7 +11,7 @@ from jaxops._jax.core import Tracer
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Value
 from jaxops.ragged.lifting.gather import broadcast, on_rows_of
-from jaxops.ragged.lifting.interpreter import RaggedMatch, rule
+from jaxops.ragged.lifting.interpreter import LiftingRule, RaggedMatch, rule
 
 _SOME_PIXELS = "it writes to some pixels only; use jnp.where on their coordinates"
 
@@ -56,9 +55,14 @@ def is_spatial(x: Value, axes: Iterable[int]) -> bool:
     return any(symbols.is_symbolic(x.shape[axis]) for axis in axes)
 
 
-def _along(axes_of: Callable[[RaggedMatch], Iterable[int]], match: RaggedMatch) -> list[Value]:
-    require(not is_spatial(match.inputs[0], axes_of(match)), "it works along space")
-    return each_pixel(match)
+def _along(axes_of: Callable[[RaggedMatch], Iterable[int]]) -> LiftingRule:
+    """A rule for an equation that works along these axes, none of which may be ragged."""
+
+    def lift(match: RaggedMatch) -> list[Value]:
+        require(not is_spatial(match.inputs[0], axes_of(match)), "it works along space")
+        return each_pixel(match)
+
+    return lift
 
 
 _AXES: dict[str, Callable[[RaggedMatch], Iterable[int]]] = {
@@ -71,7 +75,7 @@ _AXES: dict[str, Callable[[RaggedMatch], Iterable[int]]] = {
     "squeeze bitcast_convert_type stack": lambda match: (),
 }
 for _names, _axes_of in _AXES.items():
-    rule(*_names.split())(functools.partial(_along, _axes_of))
+    rule(*_names.split())(_along(_axes_of))
 
 
 @rule("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
