@@ -59,7 +59,7 @@ class FusedLoop:
       size: the rows and the columns.
       shared: for each operand, whether one slice of it serves all.
       results: each result's rows and columns, which are 1 where it is summed.
-      aliases: pairs of an operand and the result that may overwrite it.
+      aliases: pairs of an operand and the result that may overwrite it. Stored exports have them.
       ragged: whether a last operand has each image's number of rows. The images, and then the
         spare rows, are the slices, and only arrays without rows have an entry for each.
     """

@@ -11,7 +11,6 @@ from jaxops._jax.core import Jaxpr, JaxprEqn
 from jaxops._jax.equations import CALLS, CHECKPOINTS, body_of, has_own_placement
 from jaxops.dropin.fusion.fuse import fuse
 from jaxops.dropin.fusion.gaussian import is_gaussian
-from jaxops.dropin.fusion.in_place import write_in_place
 from jaxops.dropin.rules import (
     centred_sum,
     clamp_mask,
@@ -64,5 +63,4 @@ def passes(devices: int) -> dict[str, Callable[[Function], Function]]:
         ),
         "epilogues": Pass(epilogue.epilogue),
         "fusion": functools.partial(fuse, devices=devices),
-        "in_place": Pass(write_in_place),
     }

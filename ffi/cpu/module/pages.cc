@@ -139,18 +139,6 @@ void fill_heap_gaps() {
   }
 }
 
-// An aligned allocation splits a small fragment off each end of a chunk. If malloc's thread cache
-// (tcache) holds one, the freed block cannot coalesce with it, and is too small for the next step.
-// Refilling the cache with other chunks pushes the fragments out.
-void flush_tcache() {
-  constexpr int kCached = 7;  // of each size
-  for (size_t bytes = 24; bytes < 128; bytes += 16) {
-    void* volatile chunks[2 * kCached];
-    for (auto& chunk : chunks) chunk = std::malloc(bytes);
-    for (int i = 2 * kCached; i-- > 0;) std::free(chunks[i]);
-  }
-}
-
 // A kept block can become unusable: a small allocation splits it, or the next run is on a thread
 // with another arena. So all free memory is released before the process grows past its earlier
 // peak.
@@ -158,7 +146,6 @@ void bound_kept_memory() {
   const Clock::time_point now = Clock::now();
   if (now - last_checked.load() < std::chrono::milliseconds(1)) return;
   last_checked = now;
-  flush_tcache();
   const int64_t needed = peak_resident;
   if (resident_bytes() <= needed + needed / 16 + kMaxMmapThreshold) return;
   malloc_trim(0);

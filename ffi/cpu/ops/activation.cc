@@ -10,7 +10,6 @@ namespace jaxops::cpu {
 namespace {
 
 constexpr int64_t kPieceMultiple = 64;  // so that no two pieces share a cache line
-constexpr int64_t kPrefetchDistance = 512;
 // A result this large is unlikely to be in cache when it is next read, so it is written with
 // non-temporal stores.
 constexpr int64_t kStreamedBytes = 8 << 20;
@@ -24,8 +23,6 @@ void run_piece(const ActivationCall& call, Range range) {
                        result != saved && uintptr_t(result) % kVectorBytes == 0;
   with_activation<Wide<S>>(call.activation, [=](auto function) {
     for_vectors<Wide<S>>(range.size(), [=](int64_t i, auto lanes) JAXOPS_LAMBDA {
-      prefetch(first, i + kPrefetchDistance);
-      if constexpr (kGradient) prefetch(saved, i + kPrefetchDistance);
       const auto x = read(first + i, lanes);
       const auto y = kGradient ? function.gradient(x, read(saved + i, lanes)) : function.value(x);
       if constexpr (std::is_same_v<S, float>) {

@@ -1,8 +1,6 @@
 // The caching allocator behind scratch memory: a free list for each thread, and one that all share.
 #include "ffi/cpu/runtime/scratch.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -17,7 +15,7 @@
 namespace jaxops::cpu {
 namespace {
 
-constexpr int64_t kLine = 64, kHugePage = 2 << 20;
+constexpr int64_t kLine = 64;
 #ifdef __SANITIZE_ADDRESS__
 constexpr bool kKeeps = false;  // exact blocks, so that overruns show
 #else
@@ -142,13 +140,8 @@ class ThreadStore {
 thread_local ThreadStore thread_store;
 
 Allocation allocate(int64_t bytes) {
-  const int64_t alignment = kKeeps && bytes >= kHugePage / 4 ? kHugePage : kLine;
-  Allocation block{nullptr, round_up(bytes, alignment)};
-  if (posix_memalign(&block.data, alignment, block.capacity) != 0) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-  // Huge pages spread a tile evenly over the cache's sets, and spare the TLB.
-  if (alignment == kHugePage) madvise(block.data, block.capacity, MADV_HUGEPAGE);
-#endif
+  Allocation block{nullptr, round_up(bytes, kLine)};
+  if (posix_memalign(&block.data, kLine, block.capacity) != 0) throw std::bad_alloc();
   return block;
 }
 

@@ -256,11 +256,7 @@ void run(const ConvProblem<T>& problem, const Workers& workers) {
     int64_t most = 0;
     for (const Subconv& subconv : subconvs)
       most = std::max(most, grids.emplace_back(subconv.positions()).size());
-    // The phases of a stride take turns on each piece, while it is in cache.
-    constexpr int64_t kPieceBytes = 256 << 10;
-    const int64_t bytes = problem.images.input_pixels() * channels * sizeof(T);
-    const int64_t pieces = std::max(workers.pieces(ceil_div(most, kPixels)),
-                                    subconvs.size() > 1 ? bytes / kPieceBytes : 1);
+    const int64_t pieces = workers.pieces(ceil_div(most, kPixels));
     workers.for_each(pieces, [&](int64_t piece) {
       for (size_t i = 0; i < subconvs.size(); ++i) {
         const int64_t step = subconvs[i].target_step[2];

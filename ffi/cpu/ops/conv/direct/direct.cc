@@ -99,18 +99,6 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
   const auto rows_of = [&](const PatchChunk& chunk) {
     return Range{0, chunk.depth()}.shifted(chunk.taps.begin * group_sources + chunk.channels.begin);
   };
-  const auto prefetch_packed = [&](Prefetcher& prefetcher, int64_t item, Range some_chunks) {
-    const auto [rows, groups, target_part] = blocking[item];
-    for (int64_t c = some_chunks.begin; c < some_chunks.end && groups.size() == 1; ++c) {
-      packed.enqueue_prefetch(prefetcher, groups.begin, rows_of(chunks[c]),
-                              blocking.targets[target_part]);
-    }
-  };
-  // Whether each item reads its part of the kernel from memory. In a fused chain it is in cache.
-  const bool in_band = problem.cached.source || problem.cached.target;
-  const bool streams_kernel =
-      packed.data && !in_band &&
-      (blocking.rows.parts <= 2 || exceeds_l2(layer, double(layer.kernel_size()) / kLanes<T>));
   const KernelBlocks<T> kernel(
       problem, tiling.kernel_blocks(), packed.data ? 0 : tiling.block_size,
       !packed.data && blocking.shares_kernel(), workers,
@@ -150,9 +138,7 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
       const Range targets = blocking.targets[target_part];
       runs.swap(next_runs);
       prefetcher.clear();
-      if (streams_kernel) prefetch_packed(prefetcher, index, {1, chunks.size()});
       if (index + 1 < items.end) {
-        if (streams_kernel) prefetch_packed(prefetcher, index + 1, {0, 1});
         const auto next = blocking[index + 1];
         const Range sources = channels_of(next.groups, group_sources, {0, group_sources});
         const Range results =

@@ -66,15 +66,6 @@ Spatial typical_count(const Layer& layer, const Subconv& subconv) {
   return count;
 }
 
-// Calls `body(first, vectors)` for the contiguous spans of a plane that cover the block.
-template <typename T, typename Body>
-JAXOPS_INLINE void for_spans(const PlanarBlock& block, Body&& body) {
-  const bool by_lines = PlaneLayout::by_lines(block, kLanes<T>);
-  const int64_t vectors = ceil_div(by_lines ? block.columns : block.length(), kLanes<T>);
-  for (int64_t line = 0; line < (by_lines ? block.rows : 1); ++line)
-    body(line * block.pitch, vectors);
-}
-
 // Some rows of the kernel's matrix, for up to kTileRows target channels.
 template <typename T>
 struct FilterBlock {
@@ -119,10 +110,11 @@ JAXOPS_INLINE void filter_tile(const FilterBlock<T>& filter, int64_t at) {
 }
 
 template <int kRows, typename T>
-[[gnu::noinline]] void filter_span(const FilterBlock<T> filter, int64_t at, int64_t vectors,
+[[gnu::noinline]] void filter_span(const FilterBlock<T> filter, int64_t vectors,
                                    Prefetcher& prefetcher) {
   constexpr int kWidest = widest_tile(kRows);
   const int64_t lines = prefetcher.share(kRows * kWidest * kLanes<T> * filter.depth);
+  int64_t at = 0;
   for (; vectors >= kWidest; vectors -= kWidest, at += kWidest * kLanes<T>) {
     prefetcher.fetch(lines);
     filter_tile<kRows, kWidest>(filter, at);
@@ -214,28 +206,26 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv, const Wo
         const auto blocking = FilterBlocking::make<T>(layer, targets.size(), depth);
         for (int64_t g = 0; g < groups.size(); ++g) {
           const int64_t first = (groups.begin + g) * outputs + targets.begin;
-          for_spans<T>(block, [&](int64_t at, int64_t vectors) {
-            for (int64_t d = 0; d < blocking.depths.parts; ++d) {
-              const Range ks = blocking.depths[d];
-              for (int64_t tile = 0; tile < blocking.targets.parts; ++tile) {
-                const Range rows = blocking.targets[tile];
-                const T* bias = problem.epilogue.bias;
-                const FilterBlock<T> filter{
-                    planes.source(g * inputs),
-                    offsets + ks.begin,
-                    ks.size(),
-                    &weights[(first + rows.begin) * depth + ks.begin * rows.size()],
-                    bias && d == 0 ? bias + first + rows.begin : nullptr,
-                    d > 0,
-                    planes.target(g * targets.size() + rows.begin),
-                    planes.target_size()};
-                unroll<kTileRows>([&](auto last) JAXOPS_LAMBDA {
-                  if (rows.size() == last + 1)
-                    filter_span<last + 1>(filter, at, vectors, prefetcher);
-                });
-              }
+          for (int64_t d = 0; d < blocking.depths.parts; ++d) {
+            const Range ks = blocking.depths[d];
+            for (int64_t tile = 0; tile < blocking.targets.parts; ++tile) {
+              const Range rows = blocking.targets[tile];
+              const T* bias = problem.epilogue.bias;
+              const FilterBlock<T> filter{
+                  planes.source(g * inputs),
+                  offsets + ks.begin,
+                  ks.size(),
+                  &weights[(first + rows.begin) * depth + ks.begin * rows.size()],
+                  bias && d == 0 ? bias + first + rows.begin : nullptr,
+                  d > 0,
+                  planes.target(g * targets.size() + rows.begin),
+                  planes.target_size()};
+              unroll<kTileRows>([&](auto last) JAXOPS_LAMBDA {
+                if (rows.size() == last + 1)
+                  filter_span<last + 1>(filter, ceil_div(block.length(), kLanes<T>), prefetcher);
+              });
             }
-          });
+          }
         }
         planes.write_target(block, channels_of(groups, outputs, targets));
       }
@@ -404,10 +394,8 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
     // In units of the first block, which is the largest.
     const double blocks =
         double(layer.images) * double(volume(count)) / double(block.rows * block.columns);
-    const bool sums = layer.is_kernel_grad(),
-               by_lines = !sums && PlaneLayout::by_lines(block, kLanes<T>);
-    const double vectors = double(by_lines ? block.rows * ceil_div(block.columns, kLanes<T>)
-                                           : ceil_div(block.length(), kLanes<T>));
+    const bool sums = layer.is_kernel_grad();
+    const double vectors = double(ceil_div(block.length(), kLanes<T>));
     const int64_t outputs = layer.group_targets();
     const double reads = double(volume(subconv.taps) * layer.source_channels());
     const double weights = reads * double(outputs), parts = double(tiling.groups.parts);

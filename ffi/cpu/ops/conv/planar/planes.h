@@ -89,12 +89,6 @@ class PlaneLayout {
     return found;
   }
 
-  // Whether looping over each line takes fewer vectors than one loop that includes the gaps.
-  static bool by_lines(const PlanarBlock& block, int64_t lanes) {
-    return block.columns >= 8 * lanes &&
-           block.rows * ceil_div(block.columns, lanes) < ceil_div(block.length(), lanes);
-  }
-
  private:
   const Subconv& subconv_;
   int64_t positions_, widest_;
