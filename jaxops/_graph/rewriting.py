@@ -18,7 +18,7 @@ from jaxops._graph.constants import Constants
 from jaxops._graph.function import Function, renamed
 from jaxops._graph.patterns import Op, captures_of
 from jaxops._graph.tagging import is_accelerated
-from jaxops._jax.core import Atom, Jaxpr, JaxprEqn, Literal, Var, type_of
+from jaxops._jax.core import Atom, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, type_of
 
 # Equations that compute some of a function's variables in a new way.
 Replacement = list[JaxprEqn]
@@ -40,7 +40,8 @@ def _check_types(found: Sequence[Any], wanted: Sequence[Any]) -> None:
 
 def _check_edit(equation: JaxprEqn) -> None:
     """For an equation whose operands or parameters a rule may have changed."""
-    if is_static(*arrays_of(equation)):
+    holds_function = any(True for _ in jaxprs_in_params(equation.params))
+    if is_static(*arrays_of(equation)) and not holds_function:
         with equation.ctx.manager:
             found, _ = equation.primitive.abstract_eval(
                 *map(type_of, equation.invars), **equation.params
@@ -98,7 +99,9 @@ class Match:
         results = results or self.equation.outvars
         context, traces = self.function.producers[results[0]].ctx, self.function.traces
         types = tuple(map(type_of, inputs)), tuple(map(type_of, results))
-        key = compute, tuple(params.items()), types, context
+        # With their text, since 0.0 equals -0.0, and 1 equals 1.0.
+        numbers = tuple(repr(value) for value in params.values() if isinstance(value, int | float))
+        key = compute, tuple(params.items()), numbers, types, context
         if key not in traces:
             with context.manager:
                 traces[key] = _trace(lambda *arrays: compute(*arrays, **params), *types)

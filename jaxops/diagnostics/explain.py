@@ -103,9 +103,8 @@ class _Explainer:
         op, direction = declaration.op, str(declaration.direction)
         if getattr(equation.params.get("geometry"), "transposed", False):
             op, direction = "conv_transpose", _TRANSPOSED.get(direction, direction)
-        if equation.primitive in (fused_loop_p, resample_p) and "transpose(" in str(
-            equation.source_info.name_stack
-        ):
+        is_backward = "transpose(" in str(equation.source_info.name_stack)
+        if is_backward and equation.primitive in (fused_loop_p, resample_p):
             direction = "gradient"
         plan = self._plan(declaration, equation)
         layer = layers.layer_of(equation)

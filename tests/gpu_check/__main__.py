@@ -34,7 +34,7 @@ def digest_of_sources() -> str:
 
 def copy_tree() -> None:
     shutil.rmtree(steps.TREE, ignore_errors=True)
-    for folder in COPIED:
+    for folder in *COPIED, "docs":
         shutil.copytree(steps.ROOT / folder, steps.TREE / folder)
     shutil.copy(steps.ROOT / "pyproject.toml", steps.TREE)
 

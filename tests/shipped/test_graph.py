@@ -171,3 +171,16 @@ def test_every_rule_is_in_a_pass_and_names_real_primitives():
     assert {value for value in values if isinstance(value, Rule)} <= used
     known = {value.name for value in gc.get_objects() if issubclass(type(value), Primitive)}
     assert {name for each in used for name in each.pattern.primitives} <= known
+
+
+def test_replacements_that_differ_in_the_sign_of_zero_are_traced_apart():
+    def scaled(x, factor):
+        return x * factor
+
+    @rule(Op("mul", "x", "factor"))
+    def again(match, x, factor):
+        return match.replace(scaled, x, factor=scalar(factor))
+
+    function = function_of(lambda x: (x * 0.0, x * -0.0), X)
+    found = Pass(again, only_accelerated=False)(function).as_callable()(X)
+    assert [np.signbit(y).all() for y in found] == [False, True]
