@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._graph.atoms import scalar
-from jaxops._graph.function import Function, renamed
+from jaxops._graph.function import Function, looked_up, renamed
 from jaxops._jax.core import Atom, JaxprEqn, Literal, Var, type_of
 from jaxops._jax.equations import CALLS, body_of
 
@@ -36,9 +36,6 @@ def _inside(caller: Any, source: Any) -> Any:
 
 def canonical(function: Function, inlines: Callable[[JaxprEqn], bool]) -> Function:
     """`inlines` says of a call whether to inline it. That call's constants become weights."""
-
-    def looked_up(atoms: Sequence[Atom], names: dict[Var, Atom]) -> list[Atom]:
-        return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
 
     def flat(equations: Sequence[JaxprEqn], names: dict[Var, Atom], caller: Any) -> Iterator[Any]:
         for given in equations:

@@ -32,9 +32,13 @@ class Decline(NamedTuple):
     reason: str
 
 
+def looked_up(atoms: Sequence[Atom], names: dict[Var, Atom]) -> list[Atom]:
+    return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
+
+
 def renamed(equation: JaxprEqn, names: dict[Var, Atom], **changes: Any) -> JaxprEqn:
     """With its variables looked up in `names`. An output that is not there yet gets a new one."""
-    inputs = [names.get(a, a) if isinstance(a, Var) else a for a in equation.invars]
+    inputs = looked_up(equation.invars, names)
     outputs: list[Any] = [names.setdefault(v, type(v)(v.aval)) for v in equation.outvars]
     return equation.replace(invars=inputs, outvars=outputs, **changes)
 

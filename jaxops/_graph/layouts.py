@@ -13,6 +13,7 @@ from jaxops._jax.core import Atom, JaxprEqn, Var, type_of
 
 Layout = tuple[int, ...]  # for each of an array's axes, its position in memory, major first
 _Entry = TypeVar("_Entry")
+_KEEPING_LAYOUT = ELEMENTWISE | {"custom_jvp_call"}  # such calls are mostly activations
 
 
 def row_major(atom: Atom) -> Layout:
@@ -66,7 +67,7 @@ class Layouts:
         orders = [self._orders[v] for v in known if type_of(v).size == size]
         if view := moves.permutation_of(equation):
             order = views.compose(view, orders[0]) if orders else view
-        elif equation.primitive.name in (*ELEMENTWISE, "custom_jvp_call"):  # mostly activations
+        elif equation.primitive.name in _KEEPING_LAYOUT:
             order = next((order for order in orders if order != views.identity(size)), None)
         else:
             return

@@ -26,9 +26,11 @@ def watch_cpu_compilation(is_on: Callable[[], bool], on_compiled: Callable[[Any]
 
     @functools.wraps(usual)
     def compile_and_report(*args: Any, **kwargs: Any) -> Any:
+        if not is_on():
+            return usual(*args, **kwargs)
         call = signature.bind(*args, **kwargs)
         given, backend = call.arguments, call.arguments["backend"]
-        if not is_on() or backend.platform != "cpu" or backend is not get_backend("cpu"):
+        if backend.platform != "cpu" or backend is not get_backend("cpu"):
             return usual(*args, **kwargs)
         # Added here and not in lowering, the callback does not cost JAX's fast dispatch. It would
         # keep the executable out of the persistent cache.

@@ -10,6 +10,8 @@ import pytest
 from flax import nnx
 
 import jaxops
+from jaxops._graph.rewriting import Declined
+from jaxops.dropin.rules import convolution
 from tests.dropin.compare import assert_accelerated, with_gradients
 from tests.support import assert_close, normal, on_cpu, targets
 
@@ -141,7 +143,10 @@ def test_xla_runs_what_no_kernel_serves(rng, dtype, rank, reason):
         with pytest.raises(NotImplementedError, match=reason):
             ours(x, kernel, implementation="native")
         (step,) = jaxops.explain(jaxops.accelerate(theirs), x, kernel)
-        assert reason in step.reason or not on_cpu()
+        assert (reason if on_cpu() else "XLA tunes and fuses it") in step.reason
+        (equation,) = jax.make_jaxpr(theirs)(x, kernel).eqns
+        with pytest.raises(Declined, match=reason):
+            convolution.planned(equation)
 
 
 def test_errors_are_those_of_lax():

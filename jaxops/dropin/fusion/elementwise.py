@@ -95,7 +95,7 @@ def translate(
     name = equation.primitive.name
     if _SAME.get(name) is Op.ADD:
         for i, term in enumerate(inputs):
-            # Nor is it single_use if the other term is made from it, as in `a * b + -(a * b)`.
+            # It has another use too if the other term is made from it, as in `a * b + -(a * b)`.
             if single_use[i] and term.operation is Op.MULTIPLY and inputs[1 - i] not in term.users:
                 return nodes.step(Op.MULTIPLY_ADD, *term.inputs, inputs[1 - i])
     if is_gaussian(equation):

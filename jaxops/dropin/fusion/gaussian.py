@@ -5,6 +5,7 @@ That is a call full of bit masks, which a fused loop takes whole.
 
 import functools
 import math
+import weakref
 
 import jax
 import numpy as np
@@ -12,11 +13,13 @@ import numpy as np
 from jaxops._graph.atoms import is_static
 from jaxops._graph.function import Function
 from jaxops._graph.patterns import Op, is_call_in
-from jaxops._jax.core import JaxprEqn, type_of
+from jaxops._jax.core import Jaxpr, JaxprEqn, type_of
 from jaxops._jax.equations import body_of
 
 _FACTOR = float(np.float32(-2 / math.sqrt(math.pi)))
 _DERIVATIVE = Op("mul", _FACTOR, Op("mul", "dx", Op("custom_jvp_call", "x", name="call")))
+# Several passes ask about each call, and the answer takes a trace.
+_answers: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
 
 
 def _derivative(x: jax.Array, dx: jax.Array) -> jax.Array:
@@ -40,7 +43,9 @@ def _length() -> int | None:
 def is_gaussian(equation: JaxprEqn) -> bool:
     if equation.primitive.name != "custom_jvp_call" or len(equation.invars) != 1:
         return False
-    (x,), length = equation.invars, len(body_of(equation)[0].eqns)
-    if length != _length() or not is_static(x) or type_of(x).dtype != np.float32:
+    (x,), (body, _) = equation.invars, body_of(equation)
+    if len(body.eqns) != _length() or not is_static(x) or type_of(x).dtype != np.float32:
         return False
-    return is_call_in(equation, _along_itself)
+    if body not in _answers:
+        _answers[body] = is_call_in(equation, _along_itself)
+    return _answers[body]

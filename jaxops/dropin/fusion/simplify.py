@@ -26,7 +26,7 @@ def _as_scaling(operation: Op | None, inputs: Sequence[Node]) -> tuple[Node, flo
 
 
 def _scaled_once(nodes: Nodes, scaled: Node, factor: float) -> Node | None:
-    """`(x * c) * b` is `x * (c * b)`."""
+    """`(x * c) * d` is `x * (c * d)`."""
     inner = _as_scaling(scaled.operation, scaled.inputs)
     if inner is None or not float(_FLOATS.tiny) <= abs(inner[1] * factor) <= float(_FLOATS.max):
         return None
