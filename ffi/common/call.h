@@ -76,7 +76,7 @@ inline std::ostream& operator<<(std::ostream& out, const Shape& shape) {
   return out << ')';
 }
 
-// Dense and row-major. `data` is null when a call is only being planned.
+// Dense and row-major. `data` is null while a call is being planned on the CPU, or described.
 struct Tensor {
   DataType type = DataType::kOther;
   Shape shape;
@@ -173,6 +173,12 @@ inline bool is_channels_first(const Attributes& attributes) {
 struct Call {
   std::vector<Tensor> operands, results;
   Attributes attributes;
+
+  // For a call that restates another, with as many tensors.
+  void use_buffers_of(const Call& other) {
+    for (size_t i = 0; i < operands.size(); ++i) operands[i].data = other.operands[i].data;
+    for (size_t i = 0; i < results.size(); ++i) results[i].data = other.results[i].data;
+  }
 
   void expect_counts(size_t operand_count, size_t result_count) const {
     require(operands.size() == operand_count && results.size() == result_count, "the call has ",

@@ -36,6 +36,7 @@ struct RaggedSizes {
   int64_t images;           // in each member
   const int32_t* sizes[3];  // (members, images); null along a trivial axis
   int64_t max_size[3];      // kMaxExtent if there is no bound
+  const Tensor* operands[3] = {};  // of `sizes`, for the CPU, whose plans outlive the buffers
 
   // The bound attribute has an entry for each axis, which is -1 if that axis is unbounded.
   static int64_t rank_of(const Call& call, const char* bound = "max_size") {
@@ -54,6 +55,7 @@ struct RaggedSizes {
     for (int i = 0, axis = first_axis(found.rank); axis < 3; ++i, ++axis) {
       const Tensor& operand = call.operands.at(first + i);
       found.sizes[axis] = operand.expect(found.name(axis), DataType::kInt32, shape).as<int32_t>();
+      found.operands[axis] = &operand;
       found.max_size[axis] = bounds[i] < 0 ? kMaxExtent : bounds[i];
     }
     return found;

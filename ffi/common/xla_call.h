@@ -1,6 +1,7 @@
 // Converts XLA's FFI buffers and attributes to a `Call`, and exceptions to XLA errors.
 #pragma once
 
+#include <algorithm>
 #include <exception>
 #include <new>
 #include <string>
@@ -36,7 +37,7 @@ inline Tensor to_tensor(const ffi::AnyBuffer& buffer) {
   int type = 0;
   while (type < int(DataType::kOther) && kTypes[type] != buffer.element_type()) ++type;
   const auto dimensions = buffer.dimensions();
-  return {DataType(type), Shape(dimensions.begin(), dimensions.end()), buffer.untyped_data()};
+  return {DataType(type), Shape(dimensions.begin(), dimensions.end())};
 }
 
 inline Attributes to_attributes(RawAttributes raw) {
@@ -62,28 +63,49 @@ inline Attributes to_attributes(RawAttributes raw) {
   return attributes;
 }
 
-// Decodes the call and runs `handle` on it. No exception gets past here.
+// Calls `use(tensor, buffer)` for each operand and result.
+template <typename Use>
+void for_buffers(Call& call, ffi::RemainingArgs operands, ffi::RemainingRets results, Use use) {
+  call.expect_counts(operands.size(), results.size());
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const auto buffer = operands.get<ffi::AnyBuffer>(i);
+    require(buffer.has_value(), "operand ", i, " is not a buffer");
+    use(call.operands[i], *buffer);
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    auto buffer = results.get<ffi::AnyBuffer>(i);
+    require(buffer.has_value(), "result ", i, " is not a buffer");
+    use(call.results[i], **buffer);
+  }
+}
+
+// The call without its data.
+inline Call describe_call(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                          RawAttributes attributes) {
+  Call call{std::vector<Tensor>(operands.size()), std::vector<Tensor>(results.size()),
+            to_attributes(attributes)};
+  for_buffers(call, operands, results,
+              [](Tensor& tensor, const ffi::AnyBuffer& buffer) { tensor = to_tensor(buffer); });
+  return call;
+}
+
+inline void attach_buffers(Call& call, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  for_buffers(call, operands, results, [](Tensor& tensor, const ffi::AnyBuffer& buffer) {
+    const auto dimensions = buffer.dimensions();
+    require(std::equal(dimensions.begin(), dimensions.end(), tensor.shape.begin(), tensor.shape.end()),
+            "a buffer no longer has the shape ", tensor.shape, " for which the call was planned");
+    tensor.data = buffer.untyped_data();
+  });
+}
+
+// Runs `handle`, and lets no exception past.
 template <typename Handle>
-ffi::Error handle_call(std::string_view target, ffi::RemainingArgs operands,
-                       ffi::RemainingRets results, RawAttributes attributes,
-                       Handle&& handle) noexcept {
+ffi::Error reporting_errors(std::string_view target, Handle&& handle) noexcept {
   const auto error = [&](ffi::ErrorCode code, const char* message) {
     return ffi::Error(code, std::string(target) + ": " + message + ".");
   };
   try {
-    Call call{{}, {}, to_attributes(attributes)};
-    call.operands.reserve(operands.size());
-    for (size_t i = 0; i < operands.size(); ++i) {
-      const auto buffer = operands.get<ffi::AnyBuffer>(i);
-      require(buffer.has_value(), "operand ", i, " is not a buffer");
-      call.operands.push_back(to_tensor(*buffer));
-    }
-    for (size_t i = 0; i < results.size(); ++i) {
-      auto buffer = results.get<ffi::AnyBuffer>(i);
-      require(buffer.has_value(), "result ", i, " is not a buffer");
-      call.results.push_back(to_tensor(**buffer));
-    }
-    handle(call);
+    handle();
     return ffi::Error::Success();
   } catch (const std::invalid_argument& problem) {
     return error(ffi::ErrorCode::kInvalidArgument, problem.what());

@@ -20,6 +20,14 @@ __global__ void __launch_bounds__(kThreads)
   store(y + at, epilogue.apply(sums, member * channels + channel, at));
 }
 
+// The call as device code can read it.
+struct BiasGradArrays {
+  int64_t rows, channels;
+  const void *dy, *saved;
+  const int32_t* real_rows;
+  void* dz;
+};
+
 struct BiasGradTiling {
   int columns;
   int64_t tiles, splits;
@@ -28,7 +36,7 @@ struct BiasGradTiling {
 // Asking for only one block at a time lets float64 have all the registers that its slopes need.
 template <typename T, int N>
 __global__ void __launch_bounds__(kThreads, 1)
-    slope_and_sum(EpilogueGradCall call, BiasGradTiling tiling, Activator<Wide<T>> activator,
+    slope_and_sum(BiasGradArrays call, BiasGradTiling tiling, Activator<Wide<T>> activator,
                   Wide<T>* partials) {
   const ColumnBlock block(tiling.columns);
   int64_t member = blockIdx.x;
@@ -59,7 +67,10 @@ Plan plan_gradient(const Call& ffi_call, const Settings&) {
   const EpilogueGradCall call(ffi_call);
   if (call.members == 0 || call.channels == 0) return nothing_to_do();
   const int64_t lanes = pack_size(call.type);
-  const bool packed = call.channels % lanes == 0 && aligned(call.dy, call.saved, call.dz);
+  const auto data = [](const Tensor* tensor) { return tensor ? tensor->data : nullptr; };
+  const BiasGradArrays arrays{call.rows, call.channels, data(call.dy), data(call.saved),
+                              static_cast<const int32_t*>(data(call.real_rows)), data(call.dz)};
+  const bool packed = call.channels % lanes == 0 && aligned(arrays.dy, arrays.saved, arrays.dz);
   const int64_t packs = packed ? call.channels / lanes : call.channels;
   BiasGradTiling tiling;
   tiling.columns = power_of_two_for(packs, kWarp);
@@ -73,10 +84,10 @@ Plan plan_gradient(const Call& ffi_call, const Settings&) {
     with_packs(call.type, packed, [&](auto zero, auto width) {
       using T = decltype(zero);
       constexpr int N = decltype(width)::value;
-      launch(device, slope_and_sum<T, N>, column_grid<T, N>(blocks), call, tiling, call.activation,
+      launch(device, slope_and_sum<T, N>, column_grid<T, N>(blocks), arrays, tiling, call.activation,
              partials);
     });
-    sum_partials(device, call.type, partials, call.dbias, call.members, tiling.splits,
+    sum_partials(device, call.type, partials, call.dbias->data, call.members, tiling.splits,
                  call.channels);
   };
   return {"columns", run, "", bytes, blocks};

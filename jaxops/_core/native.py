@@ -44,6 +44,8 @@ def _load(name: str, xla_platform: str, how_to_build: str) -> Backend:
     except (ImportError, RuntimeError) as error:
         advice = "; install cuDNN 9 with `pip install 'jax[cuda13]'`" * ("libcudnn" in str(error))
         return Backend(None, error=f"{module_name} failed to load: {error}{advice}")
+    for type_name, state_type in getattr(module, "state_types", dict)().items():
+        jax.ffi.register_ffi_type(type_name, state_type, platform=xla_platform)
     for target, handler in handlers.items():
         jax.ffi.register_ffi_target(target, handler, platform=xla_platform)
     return Backend(module, frozenset(handlers))

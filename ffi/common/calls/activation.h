@@ -87,9 +87,9 @@ struct EpilogueGradCall {
   DataType type;
   int64_t members, rows, channels;
   int64_t plane = 1;  // channels first, a row is a sample, with this many values for each channel
-  const void *dy, *saved = nullptr;
-  const int32_t* real_rows = nullptr;  // per member, for a ragged batch; clamp it before use
-  void *dbias, *dz = nullptr;
+  const Tensor *dy, *saved = nullptr;
+  const Tensor* real_rows = nullptr;  // per member, for a ragged batch; clamp it before use
+  const Tensor *dbias, *dz = nullptr;
 
   explicit EpilogueGradCall(const Call& call, bool takes_channels_first = false)
       : activation(Activation::decode(call.attributes)) {
@@ -106,15 +106,15 @@ struct EpilogueGradCall {
     rows = shape.elements(leading, axis);
     channels = shape[axis];
     plane = shape.elements(axis + 1, shape.rank());
-    dy = call.operands[0].data;
-    dbias = call.results[0].expect("dbias", type, shape.first(leading).then({channels})).data;
+    dy = &call.operands[0];
+    dbias = &call.results[0].expect("dbias", type, shape.first(leading).then({channels}));
     if (active) {
-      saved = call.operands[1].expect("saved", type, shape).data;
-      dz = call.results[1].expect("dz", type, shape).data;
+      saved = &call.operands[1].expect("saved", type, shape);
+      dz = &call.results[1].expect("dz", type, shape);
     }
     if (ragged) {
       real_rows =
-          call.operands.back().expect("rows", DataType::kInt32, shape.first(leading)).as<int32_t>();
+          &call.operands.back().expect("rows", DataType::kInt32, shape.first(leading));
     }
   }
 };

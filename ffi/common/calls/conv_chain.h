@@ -12,17 +12,20 @@
 
 namespace jaxops {
 
-// One convolution of the chain, as a call of its own. Intermediate tensors have no data.
+// One convolution of the chain, as a call of its own. That has only the shapes; the tensors here
+// are the chain's own, which have the data.
 struct ChainStage {
   Call raw;
   PackedKernel kernel;
-  const Tensor& packed;
+  const Tensor &packed, &bias, *residual;
   ConvCall call;
 
-  ChainStage(Call restated, const Tensor& packed)
+  ChainStage(Call restated, const Tensor& packed, const Tensor& bias, const Tensor* residual)
       : raw(std::move(restated)),
         kernel(raw.attributes),
         packed(packed),
+        bias(bias),
+        residual(residual),
         call(raw, Direction::kForward) {}
   ChainStage(const ChainStage&) = delete;
 };
@@ -59,7 +62,7 @@ struct ConvChainCall {
       if (last && adds) restated.operands.push_back(call.operands.back());
       restated.attributes.set("bias", int64_t(1));
       restated.attributes.set("residual", int64_t(last && adds));
-      stages.emplace_back(std::move(restated), own[0]);
+      stages.emplace_back(std::move(restated), own[0], own[1], last && adds ? &call.operands.back() : nullptr);
     }
     if (call.results.size() > 1) sums = &call.results[1].expect("the sums", x->type, by_image(*y));
   }

@@ -28,7 +28,7 @@ struct NormCall {
   int64_t members, samples, rows, channels;
   bool by_image;
   int64_t images = 1;                  // in each sample
-  const int32_t* real_rows = nullptr;  // (members, samples, images) if ragged; not checked here
+  const Tensor* real_rows = nullptr;  // (members, samples, images) if ragged; not checked here
   const Tensor* x;
 
   bool is_ragged() const { return ragged_; }
@@ -65,7 +65,7 @@ struct NormCall {
     vector_ = shape.first(leading).then(each).then({channels});
     if (ragged_) {
       const Shape counts = shape.first(first_row_axis).then(each);
-      real_rows = call.operands.back().expect("rows", DataType::kInt32, counts).as<int32_t>();
+      real_rows = &call.operands.back().expect("rows", DataType::kInt32, counts);
     }
   }
 

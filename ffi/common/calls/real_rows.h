@@ -10,7 +10,7 @@ namespace jaxops {
 
 struct RealRowsCall {
   RaggedShape packed;
-  const int32_t* real_rows;  // not checked here
+  const Tensor* real_rows;  // not checked here
 
   explicit RealRowsCall(const Call& call) : call_(call) {
     require(call.operands.size() >= 2, "the call has ", call.operands.size(),
@@ -22,9 +22,8 @@ struct RealRowsCall {
       call.operands[i].expect("an operand", first.type, first.shape);
     }
     call.results[0].expect("the result", first.type, first.shape);
-    real_rows = call.operands.back()
-                    .expect("rows", DataType::kInt32, RaggedShape::leading_axes(first))
-                    .as<int32_t>();
+    real_rows = &call.operands.back()
+                    .expect("rows", DataType::kInt32, RaggedShape::leading_axes(first));
   }
 
   // The dense op's call on the first rows of a member.

@@ -16,18 +16,16 @@ struct ResampleCall {
 
   By by;
   int64_t members, outer, inputs, outputs, inner;
-  const float *x, *weights = nullptr;
-  const int32_t* indices = nullptr;
-  float* y;
+  const Tensor *x, *table, *y;  // the table has the weights or the indices
 
   explicit ResampleCall(const Call& call) {
     call.expect_counts(2, 1);
     by = call.attributes.has("by")
              ? call.attributes.choice<By>("by", {"weights", "gather", "scatter"})
              : kWeights;
-    const Tensor& table = call.operands[1];
-    const int64_t own_axes = by == kWeights ? 2 : 1, member_axes = table.shape.rank() - own_axes;
-    require(member_axes >= 0, "the weights or indices have shape ", table.shape,
+    table = &call.operands[1];
+    const int64_t own_axes = by == kWeights ? 2 : 1, member_axes = table->shape.rank() - own_axes;
+    require(member_axes >= 0, "the weights or indices have shape ", table->shape,
             "; they need at least ", own_axes, " axes");
     const Tensor& source = call.operands[0].expect_floats("x", member_axes + 2);
     const Tensor& target = call.results[0].expect_floats("y", 2);
@@ -36,17 +34,17 @@ struct ResampleCall {
     members = leading.elements(), outer = source.shape.elements(member_axes, axis);
     inputs = source.shape[axis], outputs = target.shape.dim(-2), inner = source.shape.dim(-1);
     const auto floats = [](const Tensor& tensor, std::string_view name, const Shape& shape) {
-      return tensor.expect(name, DataType::kFloat32, shape).as<float>();
+      return &tensor.expect(name, DataType::kFloat32, shape);
     };
     x = floats(source, "x", source.shape);
     y = floats(target, "y", source.shape.first(axis).then({outputs, inner}));
     if (by == kWeights) {
-      weights = floats(table, "weights", leading.then({inputs, outputs}));
+      floats(*table, "weights", leading.then({inputs, outputs}));
       return;
     }
     require(by == kScatter || inputs > 0, "x has no positions to gather");
     const Shape wanted = leading.then({by == kGather ? outputs : inputs});
-    indices = table.expect("indices", DataType::kInt32, wanted).as<int32_t>();
+    table->expect("indices", DataType::kInt32, wanted);
   }
 };
 

@@ -36,8 +36,8 @@ bool is_empty(const Image& image) { return volume(image.input) + volume(image.ou
 Spatial checked_size(const RaggedSizes& sizes, int64_t image) {
   Spatial size{1, 1, 1};
   for (int axis = 0; axis < 3; ++axis) {
-    if (!sizes.sizes[axis]) continue;
-    size[axis] = sizes.sizes[axis][image];
+    if (!sizes.operands[axis]) continue;
+    size[axis] = sizes.operands[axis]->as<int32_t>()[image];
     if (0 <= size[axis] && size[axis] <= sizes.max_size[axis]) continue;
     const char* name = sizes.name(axis);
     require(size[axis] >= 0, name, "[", image % sizes.images, "]=", size[axis],

@@ -1,50 +1,37 @@
 // The Python extension jaxops._cpu. It gives XLA an FFI handler for each op, and gives Python the
 // planner and the settings for tests.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/tuple.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdlib>
-#include <cstring>
 #include <memory>
 #include <mutex>
 
 #include "ffi/common/python_call.h"
 #include "ffi/common/xla_call.h"
+#include "ffi/cpu/module/call_site.h"
 #include "ffi/cpu/module/instruction_sets.h"
 #include "ffi/cpu/module/pages.h"
+#include "ffi/cpu/module/records.h"
 
 namespace jaxops::cpu {
 namespace {
 
 namespace nb = nanobind;
 
-struct Settings {
-  std::string instruction_set, kernel;
-  int64_t workers = 0;  // 0 follows XLA's pool
-  bool poison = false;
-  Caches caches;  // zeros follow the CPU
-  const Library* library = nullptr;
-};
-
 struct State {
   std::mutex mutex;
   std::shared_ptr<const Settings> settings;
-  bool huge_pages = true;            // fixed at import
   std::vector<std::string> targets;  // by handler slot; fixed at import
-  std::map<std::pair<std::string_view, std::string_view>, int64_t> runs;  // by target and kernel
 };
 
 // Never destroyed: XLA may still be running a call while the interpreter exits.
 State& state = *new State;
 
-std::shared_ptr<const Settings> current_settings() {
-  const std::lock_guard<std::mutex> lock(state.mutex);
-  return state.settings;
-}
-
 void configure(std::string instruction_set, std::string kernel, int64_t workers, bool poison,
-               const std::vector<int64_t>& caches) {
+               const std::vector<int64_t>& caches, bool simulate = false) {
   require(caches.empty() ||
               (caches.size() == 3 && *std::min_element(caches.begin(), caches.end()) >= 1024),
           "caches must hold three sizes in bytes, each at least 1024");
@@ -54,34 +41,8 @@ void configure(std::string instruction_set, std::string kernel, int64_t workers,
   library.set_poison(poison);
   const std::lock_guard<std::mutex> lock(state.mutex);
   state.settings = std::make_shared<const Settings>(
-      Settings{instruction_set, kernel, workers, poison,
+      Settings{instruction_set, kernel, workers, poison, simulate,
                caches.empty() ? Caches{} : Caches{caches[0], caches[1], caches[2]}, &library});
-}
-
-void poison_results(const Call& call) {
-  for (const Tensor& result : call.results) {
-    const auto shares = [&](const Tensor& operand) { return operand.data == result.data; };
-    if (result.bytes() && std::none_of(call.operands.begin(), call.operands.end(), shares)) {
-      std::memset(result.data, 0xff, result.bytes());
-    }
-  }
-}
-
-void run(const std::string& target, const Call& call, ffi::ThreadPool& pool) {
-  const auto settings = current_settings();
-  const Workers::Schedule schedule = [&](std::function<void()> task) {
-    pool.Schedule(std::move(task));
-  };
-  const int64_t threads = std::max<int64_t>(pool.num_threads(), 1);
-  const Context context{
-      Workers(settings->workers ? settings->workers : threads, threads, &schedule),
-      settings->kernel, settings->caches};
-  const Plan plan = settings->library->ops.at(target)(call, context);
-  for (const Tensor& result : call.results) prepare_pages(result, state.huge_pages);
-  if (settings->poison) poison_results(call);
-  plan.run();
-  const std::lock_guard<std::mutex> lock(state.mutex);
-  ++state.runs[{target, plan.kernel}];
 }
 
 XLA_FFI_Error* handle(size_t slot, XLA_FFI_CallFrame* frame);
@@ -102,21 +63,39 @@ void bind_targets() {
   for (const auto& op : current_settings()->library->ops) state.targets.push_back(op.first);
   for (size_t slot = 0; slot < state.targets.size(); ++slot) {
     const auto handler = [&target = state.targets[slot]](
-                             ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                             CallSite* site, ffi::ThreadPool pool, ffi::RemainingArgs operands,
                              ffi::RemainingRets results, RawAttributes attributes) {
-      return handle_call(target, operands, results, attributes,
-                         [&](const Call& call) { run(target, call, pool); });
+      return reporting_errors(target, [&] { site->run(target, operands, results, attributes, pool); });
     };
-    auto binding = ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets();
+    auto binding = ffi::Ffi::Bind().Ctx<ffi::State<CallSite>>().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets();
     bindings.at(slot) = std::move(binding).Attrs<RawAttributes>().To(handler).release();
   }
+}
+
+ffi::ErrorOr<std::unique_ptr<CallSite>> make_site(ffi::RemainingArgs, ffi::RemainingRets, RawAttributes) {
+  return std::make_unique<CallSite>();
+}
+
+XLA_FFI_DEFINE_HANDLER(kInstantiate, make_site,
+                       ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs<RawAttributes>());
+
+nb::dict state_types() {
+  static XLA_FFI_TypeInfo info = ffi::MakeTypeInfo<CallSite>();
+  nb::dict site, types;
+  site["type_id"] = nb::capsule(&CallSite::id);
+  site["type_info"] = nb::capsule(&info);
+  types["jaxops_call_site"] = site;
+  return types;
 }
 
 nb::dict handlers() {
   constexpr auto kEntries = make_entries(std::make_index_sequence<kSlots>());
   nb::dict capsules;
   for (size_t slot = 0; slot < state.targets.size(); ++slot) {
-    capsules[state.targets[slot].c_str()] = nb::capsule(reinterpret_cast<void*>(kEntries[slot]));
+    nb::dict stages;
+    stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(kInstantiate));
+    stages["execute"] = nb::capsule(reinterpret_cast<void*>(kEntries[slot]));
+    capsules[state.targets[slot].c_str()] = stages;
   }
   return capsules;
 }
@@ -149,12 +128,6 @@ nb::dict plan(const std::string& target, const PythonTensors& operands,
   return described;
 }
 
-auto runs() {
-  const std::lock_guard<std::mutex> lock(state.mutex);
-  return std::map<std::pair<std::string, std::string>, int64_t>(state.runs.begin(),
-                                                                state.runs.end());
-}
-
 std::string environment(const char* name) {
   const char* value = std::getenv(name);
   return value ? value : "";
@@ -177,6 +150,12 @@ std::string kernel_from_environment() {
 }
 
 }  // namespace
+
+std::shared_ptr<const Settings> current_settings() {
+  const std::lock_guard<std::mutex> lock(state.mutex);
+  return state.settings;
+}
+
 }  // namespace jaxops::cpu
 
 NB_MODULE(_cpu, module) {
@@ -184,21 +163,27 @@ NB_MODULE(_cpu, module) {
   using namespace nanobind::literals;
   configure(environment("JAXOPS_CPU_ISA"), "", 0, false, {});
   configure(environment("JAXOPS_CPU_ISA"), kernel_from_environment(), 0, false, {});
-  state.huge_pages = environment("JAXOPS_HUGE_PAGES") != "0";
+  set_huge_pages(environment("JAXOPS_HUGE_PAGES") != "0");
   bind_targets();
-  module.def("handlers", &handlers, "The FFI handlers, by target.");
+  module.def("handlers", &handlers, "The FFI handlers, by target and stage.");
+  module.def("state_types", &state_types, "The types of the handlers' states, by name.");
   module.def("info", &info, "Library versions and the instruction set in use.");
   module.def("plan", &plan, "target"_a, "operands"_a, "results"_a, "attributes"_a, "threads"_a,
              "What a call would run. Operands and results are (type name, shape) pairs.");
-  module.def("runs", &runs, "How many calls have finished, by (target, kernel).");
+  module.def("runs", [] { return records().runs(); }, "How many calls have finished, by (target, kernel).");
+  module.def("plans", [] { return records().plans(); }, "How many calls have been planned to run.");
+  module.def("take_simulated", [] { return records().take_simulated(); },
+             "Each call simulated since the last time: its description, its seconds on one thread, "
+             "its predicted seconds, and its bytes of scratch.");
   module.def("set_keeping_memory", &set_keeping_memory, "keeping"_a,
              "Whether malloc keeps freed blocks of any size.");
   module.def("can_keep_memory", &can_keep_memory, "Whether malloc is glibc's.");
   module.def("trim_surplus", &trim_surplus, "needed"_a,
              "Gives free memory back, if there is clearly more of it than `needed` bytes.");
   module.def("configure", &configure, "instruction_set"_a = "", "kernel"_a = "", "workers"_a = 0,
-             "poison"_a = false, "caches"_a = std::vector<int64_t>(),
+             "poison"_a = false, "caches"_a = std::vector<int64_t>(), "simulate"_a = false,
              "For tests, process-wide: forces an instruction set, a kernel wherever it can "
              "serve, or simulated workers or cache sizes, and fills results and scratch with NaN "
-             "before each call. With no arguments, restores the defaults.");
+             "before each call. `simulate` runs the workers' items on one thread, for "
+             "`take_simulated`. With no arguments, restores the defaults.");
 }

@@ -29,7 +29,7 @@ constexpr uintptr_t kHugePage = 2 << 20;
 constexpr int kMaxMmapThreshold = 32 << 20;
 
 const uintptr_t kPage = sysconf(_SC_PAGESIZE);
-std::atomic<bool> is_keeping{false};
+std::atomic<bool> is_keeping{false}, huge_pages{true};
 
 struct AddressRange {
   uintptr_t start, end;
@@ -155,7 +155,9 @@ void bound_kept_memory() {
 
 }  // namespace
 
-void prepare_pages(const Tensor& result, bool huge_pages) {
+void set_huge_pages(bool wanted) { huge_pages = wanted; }
+
+void prepare_pages(const Tensor& result) {
   if (result.bytes() < int64_t(kHugePage / 4)) return;
 #ifdef __GLIBC__
   if (is_keeping) bound_kept_memory();
@@ -169,7 +171,8 @@ void prepare_pages(const Tensor& result, bool huge_pages) {
 
 }  // namespace jaxops::cpu
 #else
-void jaxops::cpu::prepare_pages(const Tensor&, bool) {}
+void jaxops::cpu::set_huge_pages(bool) {}
+void jaxops::cpu::prepare_pages(const Tensor&) {}
 #endif
 
 namespace jaxops::cpu {

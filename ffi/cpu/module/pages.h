@@ -9,7 +9,8 @@ namespace jaxops::cpu {
 
 // Called before a result is written. Asks for huge pages if its memory is untouched, as NumPy does,
 // and releases the memory that malloc keeps if the process has grown.
-void prepare_pages(const Tensor& result, bool huge_pages);
+void prepare_pages(const Tensor& result);
+void set_huge_pages(bool wanted);
 
 // Whether the process's allocator is glibc's. tcmalloc and jemalloc ignore what is asked below.
 bool can_keep_memory();

@@ -20,9 +20,9 @@ constexpr int64_t kChunk = 16384;
 
 // oneDNN's results need a second pass to restore NaN, so it never beats our kernels and runs only
 // if forced.
-bool serves(const Tensor& x, const Tensor& result, const Context& context) {
+bool serves(const Tensor& result, const Context& context) {
   return context.forced_kernel == "onednn" && result.type == DataType::kFloat32 &&
-         result.shape.elements() > 0 && (!result.data || result.data != x.data);
+         result.shape.elements() > 0;
 }
 
 // Runs `body(primitive, rows)` over chunks of rows. `make(rows)` gives the primitive for so many.
@@ -72,7 +72,7 @@ std::optional<Plan> plan_activation(const ActivationCall& call, const Context& c
   const Activation activation = call.activation;
   const Activation::Kind kind = activation.kind;
   const auto algorithm = algorithm_for(kind);
-  if (!serves(*call.source, *call.result, context) || !algorithm) return std::nullopt;
+  if (!serves(*call.result, context) || !algorithm) return std::nullopt;
   const auto make = [=](int64_t size) {
     return Primitive::get({dnnl_eltwise, kind, size, bit_cast<int64_t>(activation.alpha)}, [&] {
       const dnnl::memory::desc layout({size}, kFloat, Tag::a);
@@ -85,6 +85,8 @@ std::optional<Plan> plan_activation(const ActivationCall& call, const Context& c
   const auto body = [call, activation](const Primitive& primitive, Range range) {
     const float* x = call.source->as<float>() + range.begin;
     float* y = call.result->as<float>() + range.begin;
+    const ScratchBuffer<float> kept(x == y ? range.size() : 0);
+    if (x == y) copy(kept.data(), y, range.size()), x = kept.data();
     primitive.run({{DNNL_ARG_SRC, x}, {DNNL_ARG_DST, y}});
     // oneDNN loses NaN, and its elu loses precision just below 0. Ours redoes those vectors.
     const float near = activation.kind == Activation::kElu ? -0.25f : 0;
@@ -101,7 +103,7 @@ std::optional<Plan> plan_activation(const ActivationCall& call, const Context& c
 
 std::optional<Plan> plan_softmax(const SoftmaxCall& call, const Context& context,
                                  const Workers& workers, std::function<void(Range)> fallback) {
-  if (!serves(*call.source, *call.result, context) || call.inner != 1) return std::nullopt;
+  if (!serves(*call.result, context) || call.inner != 1) return std::nullopt;
   const int64_t length = call.length;
   // It sums a row in one run, which loses digits in a longer one.
   if (length > 2048) return std::nullopt;
@@ -134,7 +136,7 @@ std::optional<Plan> plan_lrn(const LrnCall& call, const Context& context, const 
   // It cubes k + scale * sum, which must therefore stay far from both ends of float32's range.
   constexpr double kLeast = 1e-10, kMax = 1e10;
   const bool in_range = lrn.k >= kLeast && lrn.k <= kMax && lrn.scale >= 0 && lrn.scale <= kMax;
-  if (!serves(*call.x, *call.result, context) || call.inner != 1 || !fast || !in_range)
+  if (!serves(*call.result, context) || call.inner != 1 || !fast || !in_range)
     return std::nullopt;
   const int64_t length = call.length;
   const auto make = [=](int64_t rows) {
@@ -161,8 +163,10 @@ std::optional<Plan> plan_lrn(const LrnCall& call, const Context& context, const 
   auto plan = plan_chunks(call.outer, length, workers, make, body);
   if (plan) {
     plan->run = [=, run_onednn = plan->run] {
-      run_onednn();
-      if (*too_large) fallback();
+      *too_large = false;
+      const bool in_place = call.x->data == call.result->data;
+      if (!in_place) run_onednn();
+      if (in_place || *too_large) fallback();
     };
   }
   return plan;

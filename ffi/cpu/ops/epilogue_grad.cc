@@ -72,15 +72,15 @@ template <typename S>
 void run_member(const EpilogueGradCall& call, int64_t member, const Workers& workers) {
   const int64_t channels = call.channels, start = member * call.rows * channels * call.plane;
   const int64_t rows =
-      call.real_rows ? std::clamp<int64_t>(call.real_rows[member], 0, call.rows) : call.rows;
-  const S* dy = static_cast<const S*>(call.dy) + start;
-  const S* saved = call.saved ? static_cast<const S*>(call.saved) + start : nullptr;
-  S* dz = call.dz ? static_cast<S*>(call.dz) + start : nullptr;
+      call.real_rows ? std::clamp<int64_t>(call.real_rows->as<int32_t>()[member], 0, call.rows) : call.rows;
+  const S* dy = call.dy->as<S>() + start;
+  const S* saved = call.saved ? call.saved->as<S>() + start : nullptr;
+  S* dz = call.dz ? call.dz->as<S>() + start : nullptr;
   const ScratchBuffer<Wide<S>> sums(channels);
   call.plane == 1 ? sum_pixels(call, rows, dy, saved, dz, sums.data(), workers)
                   : sum_planes(call, dy, saved, dz, sums.data(), workers);
   for_vectors<Wide<S>>(channels, [&](int64_t i, auto lanes) JAXOPS_LAMBDA {
-    write(static_cast<S*>(call.dbias) + member * channels + i, load(&sums[i], lanes), lanes);
+    write(call.dbias->as<S>() + member * channels + i, load(&sums[i], lanes), lanes);
   });
 }
 

@@ -12,7 +12,7 @@ namespace {
 
 void run_member(const RealRowsCall& call, const Library::Op& plan_dense, int64_t member,
                 const Context& context) {
-  const int64_t rows = call.real_rows[member], capacity = call.packed.capacity;
+  const int64_t rows = call.real_rows->as<int32_t>()[member], capacity = call.packed.capacity;
   const Tensor whole = call.dense(member, capacity).results[0];
   if (rows < 0 || rows > capacity) {
     // The sizes broke a bound. All bits set is NaN in every float type.

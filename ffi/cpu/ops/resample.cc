@@ -78,14 +78,14 @@ template <typename Body>
 JAXOPS_INLINE void for_lines(const ResampleCall& call, int64_t member, Range lines, Body body) {
   int64_t slice = member * call.outer + lines.begin / call.outputs, j = lines.begin % call.outputs;
   for (int64_t line = lines.begin; line < lines.end; ++line) {
-    body(call.x + slice * call.inputs * call.inner,
-         call.y + (slice * call.outputs + j) * call.inner, j);
+    body(call.x->as<float>() + slice * call.inputs * call.inner,
+         call.y->as<float>() + (slice * call.outputs + j) * call.inner, j);
     if (++j == call.outputs) j = 0, ++slice;
   }
 }
 
 void multiply(const ResampleCall& call, int64_t member, const Workers& workers) {
-  const SparseMatrix matrix(call, call.weights + member * call.inputs * call.outputs);
+  const SparseMatrix matrix(call, call.table->as<float>() + member * call.inputs * call.outputs);
   std::atomic<bool> all_finite{true};
   workers.for_ranges(call.outer * call.outputs, 1, [&](Range lines) {
     Floats nan_flag{};
@@ -98,13 +98,13 @@ void multiply(const ResampleCall& call, int64_t member, const Workers& workers) 
   workers.for_ranges(call.outer, 1, [&](Range slices) {
     for (int64_t i = slices.begin; i < slices.end; ++i) {
       const int64_t at = (member * call.outer + i) * call.inner;
-      propagate_nan(call, matrix, call.x + at * call.inputs, call.y + at * call.outputs);
+      propagate_nan(call, matrix, call.x->as<float>() + at * call.inputs, call.y->as<float>() + at * call.outputs);
     }
   });
 }
 
 void gather(const ResampleCall& call, int64_t member, const Workers& workers) {
-  const int32_t* const indices = call.indices + member * call.outputs;
+  const int32_t* const indices = call.table->as<int32_t>() + member * call.outputs;
   workers.for_ranges(call.outer * call.outputs, 1, [&](Range lines) {
     for_lines(call, member, lines, [&](const float* x, float* y, int64_t j) JAXOPS_LAMBDA {
       x += std::clamp<int64_t>(indices[j], 0, call.inputs - 1) * call.inner;
@@ -116,14 +116,14 @@ void gather(const ResampleCall& call, int64_t member, const Workers& workers) {
 // Each output takes its terms in the order of the inputs, as in XLA.
 void scatter(const ResampleCall& call, int64_t member, const Workers& workers) {
   constexpr int64_t kColumns = 1024;
-  const int32_t* const indices = call.indices + member * call.inputs;
+  const int32_t* const indices = call.table->as<int32_t>() + member * call.inputs;
   const int64_t inner = call.inner, blocks = ceil_div(inner, kColumns);
   workers.for_ranges(call.outer * blocks, 1, [&](Range items) {
     for (int64_t item = items.begin; item < items.end; ++item) {
       const int64_t slice = member * call.outer + item / blocks, first = item % blocks * kColumns;
       const int64_t size = std::min(kColumns, inner - first);
-      const float* const x = call.x + slice * call.inputs * inner + first;
-      float* const y = call.y + slice * call.outputs * inner + first;
+      const float* const x = call.x->as<float>() + slice * call.inputs * inner + first;
+      float* const y = call.y->as<float>() + slice * call.outputs * inner + first;
       if (blocks == 1) zero(y, call.outputs * inner);
       for (int64_t j = 0; blocks > 1 && j < call.outputs; ++j) zero(y + j * inner, size);
       for (int64_t i = 0; i < call.inputs; ++i) {

@@ -28,7 +28,8 @@ struct Context {
   bool describe_only = false;  // the plan will not run; also fill in `takes_as_given` and `work`
 };
 
-// The choices for one call. They depend on shapes alone, so `explain` can make them without data.
+// The choices for one call. They depend on shapes alone: the call has no buffers while it is
+// planned, and others in each run. One plan's runs never overlap.
 struct Plan {
   const char* kernel;
   std::function<void()> run;  // may refer to the call and the context

@@ -1,4 +1,4 @@
-// Parallel loops on XLA's thread pool.
+// Divides work into items, and runs them in parallel loops.
 #pragma once
 
 #include <algorithm>
@@ -33,28 +33,34 @@ constexpr bool is_balanced(int64_t items, int64_t workers) {
 
 class Workers {
  public:
-  using Schedule = std::function<void(std::function<void()>)>;
+  using Item = std::function<void(int64_t)>;
+  // Runs the items on up to so many threads, and at least two.
+  using Loop = std::function<void(int64_t items, int64_t threads, const Item&)>;
 
   // One worker: the calling thread.
   Workers() = default;
   // Work is divided for `count` workers; tests make that more than the pool's `threads`.
-  Workers(int64_t count, int64_t threads, const Schedule* schedule)
-      : count_(count), threads_(threads), schedule_(schedule) {}
+  Workers(int64_t count, int64_t threads, const Loop* loop)
+      : count_(count), threads_(threads), loop_(loop) {}
 
   int64_t count() const { return count_; }
 
   // The workers worth waking for about this many cycles of work.
   Workers for_cost(double cycles) const {
-    constexpr double kCyclesPerWorker = 60e3;
+    constexpr double kCyclesPerWorker = 15e3;
     const int64_t count = int64_t(std::clamp(cycles / kCyclesPerWorker, 1.0, double(count_)));
-    Workers fewer(count, std::min(threads_, count), schedule_);
+    Workers fewer(count, std::min(threads_, count), loop_);
     fewer.cycles_ = cycles;
     return fewer;
   }
 
   // Runs `item(i)` for each i below `items`, and rethrows the first exception. Which thread
   // takes an item varies, so a result that depends only on `i` is reproducible.
-  void for_each(int64_t items, const std::function<void(int64_t)>& item) const;
+  // It tends to be the same one for the same part of the range, from loop to loop.
+  void for_each(int64_t items, const Item& item) const {
+    if (items > 1 && threads_ > 1) return (*loop_)(items, std::min(items, threads_), item);
+    for (int64_t i = 0; i < items; ++i) item(i);
+  }
 
   // The number of pieces, a few for each worker, that balances `size` units of equal cost.
   int64_t pieces(int64_t size) const { return std::min(size, count_ == 1 ? 1 : 8 * count_); }
@@ -70,7 +76,7 @@ class Workers {
   // large enough, and there are too few of them to keep all workers busy.
   Workers per_member(int64_t members) const {
     if (members % count_ == 0 || members >= 4 * count_) return Workers();
-    const Workers share(std::min(count_, ceil_div(4 * count_, members)), threads_, schedule_);
+    const Workers share(std::min(count_, ceil_div(4 * count_, members)), threads_, loop_);
     return share.for_cost(cycles_ / double(members));
   }
 
@@ -87,7 +93,7 @@ class Workers {
  private:
   int64_t count_ = 1, threads_ = 1;
   double cycles_ = std::numeric_limits<double>::infinity();  // of the whole job, if known
-  const Schedule* schedule_ = nullptr;
+  const Loop* loop_ = nullptr;
 };
 
 }  // namespace jaxops::cpu

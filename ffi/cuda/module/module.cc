@@ -72,8 +72,11 @@ void bind_targets() {
                                               ffi::RemainingArgs operands,
                                               ffi::RemainingRets results,
                                               RawAttributes attributes) {
-      return handle_call(target, operands, results, attributes,
-                         [&](const Call& call) { run(target, call, stream, scratch); });
+      return reporting_errors(target, [&] {
+        Call call = describe_call(operands, results, attributes);
+        attach_buffers(call, operands, results);
+        run(target, call, stream, scratch);
+      });
     };
     auto binding = ffi::Ffi::Bind()
                        .Ctx<ffi::PlatformStream<cudaStream_t>>()

@@ -79,9 +79,12 @@ Plan plan(Server& server, const std::string& target, const Call& call, const Con
                   context.describe_only,
                   poisoning};
   const Reply reply = server.ask(request);
-  request.runs = true;
+  const auto run = [&server, &call, request]() mutable {
+    request.runs = true, request.operands = call.operands, request.results = call.results;
+    server.ask(request);
+  };
   Plan found{server.lasting(reply.kernel),
-             [&server, request] { server.ask(request); },
+             run,
              server.lasting(reply.reorders),
              reply.workspace_bytes,
              reply.work_items,

@@ -99,13 +99,12 @@ Plan plan_dense(const Call& raw, const Context& context) {
   });
 }
 
-// If `packed` has a value, the kernel was prepacked. That value is null for an algorithm that reads
-// the plain kernel.
+// `packed` is null unless the kernel was prepacked.
 Plan plan_images(const VarConvCall& call, const Context& context,
-                 std::optional<const float*> packed) {
+                 const float* const* packed) {
   if (call.window.images == 0 && call.result().shape.elements() == 0) return {"direct", [] {}};
   Layer unrotated = Layer::of(call, context);
-  unrotated.packed = packed.has_value();
+  unrotated.packed = packed != nullptr;
   const auto member = [call, unrotated, packed](int64_t index, const Workers& workers,
                                                 const auto& runner) {
     Layer layer = unrotated;
@@ -116,7 +115,7 @@ Plan plan_images(const VarConvCall& call, const Context& context,
       layer.drop_width();
       images.drop_width();
     }
-    run_member(call, layer, images, index, workers, runner, packed.value_or(nullptr));
+    run_member(call, layer, images, index, workers, runner, packed ? *packed : nullptr);
   };
   Layer planned = unrotated;
   if (planned.could_drop_width(planned.typical_images())) planned.drop_width();
@@ -127,7 +126,7 @@ Plan plan_images(const VarConvCall& call, const Context& context,
 
 template <Direction kDirection>
 Plan plan_ragged(const Call& raw, const Context& context) {
-  return plan_images(VarConvCall(raw, kDirection), context, std::nullopt);
+  return plan_images(VarConvCall(raw, kDirection), context, nullptr);
 }
 
 const RegisterOp kTargets[] = {
@@ -141,7 +140,7 @@ const RegisterOp kTargets[] = {
 
 }  // namespace
 
-Plan plan_packed(const Call& raw, const Context& context, bool ragged, const float* packed) {
+Plan plan_packed(const Call& raw, const Context& context, bool ragged, const float* const* packed) {
   if (ragged) return plan_images(VarConvCall(raw, Direction::kForward), context, packed);
   const ConvCall call(raw, Direction::kForward);
   if (call.result().shape.elements() == 0) return {"direct", [] {}};
@@ -149,7 +148,7 @@ Plan plan_packed(const Call& raw, const Context& context, bool ragged, const flo
   layer.packed = true;
   return plan_members<float>(
       layer, 1, context, [=](int64_t, const Workers& workers, const auto& runner) {
-        run_member(call, layer, layer.typical_images(), 0, workers, runner, packed);
+        run_member(call, layer, layer.typical_images(), 0, workers, runner, *packed);
       });
 }
 

@@ -5,8 +5,8 @@
 
 namespace jaxops::cpu {
 
-// `packed` is the kernel as packed for the algorithm that the context forces. The call has one
-// member.
-Plan plan_packed(const Call& call, const Context& context, bool ragged, const float* packed);
+// In each run, `*packed` is the kernel as packed for the algorithm that the context forces, or null
+// if that reads the plain one. The call has one member.
+Plan plan_packed(const Call& call, const Context& context, bool ragged, const float* const* packed);
 
 }  // namespace jaxops::cpu

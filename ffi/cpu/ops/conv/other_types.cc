@@ -112,8 +112,8 @@ Plan plan_complex(const Call& call, Direction direction, const Context& context,
   inputs = checked_product(inputs, 2);
   const Plan inner = plan_real(*pairs, context);
   Plan plan = inner;
-  plan.run = [=, &kernel = sums ? call.results[0] : call.operands[1], &context, &matrices,
-              alive = pairs] {
+  plan.run = [=, &kernel = sums ? call.results[0] : call.operands[1], &call, &context, &matrices] {
+    pairs->use_buffers_of(call);
     (single ? run_complex<float> : run_complex<double>)(kernel, matrices, direction, inner,
                                                         context.workers);
   };

@@ -56,7 +56,7 @@ void moments(const MomentsCall& norm, const Workers& workers) {
     counts[i] = T(chunk.real.size());
   });
   chunks.for_owners(workers, [&](int64_t sample, Range own) {
-    const T rows = T(norm.real_rows ? norm.real_rows[sample] : norm.rows);
+    const T rows = T(norm.real_rows ? norm.real_rows->as<int32_t>()[sample] : norm.rows);
     for_vectors<T>(norm.channels, [&](int64_t c, auto lanes) {
       const auto above = [&](Vec<T> level, int64_t i) {
         const ChunkMoments<T> chunk(partial, i, pitch);

@@ -19,7 +19,7 @@ RowChunks::RowChunks(const NormCall& call) : call_(call) {
     for (int64_t sample = member * call.samples; sample < (member + 1) * call.samples; ++sample) {
       Range left{sample * call.rows, (sample + 1) * call.rows};
       for (int64_t image = sample * call.images; image < (sample + 1) * call.images; ++image) {
-        const int64_t real = call.real_rows ? call.real_rows[image] : call.rows;
+        const int64_t real = call.real_rows ? call.real_rows->as<int32_t>()[image] : call.rows;
         require(0 <= real && real <= left.size(),
                 "the images' sizes are negative, exceed max_size, or do not fit capacity=",
                 call.rows, "; raise the bound or use fewer images");

@@ -15,12 +15,12 @@ namespace {
 class Stage {
  public:
   Stage(const ChainStage& given, const Context& context)
-      : call_(given.call),
+      : given_(given),
+        call_(given.call),
+        layout_(given.kernel),
         algorithm_(algorithm_named(given.kernel.algorithm)),
         layer_(Layer::unsimplified(call_, context)) {
-    const PackedLayout layout(given.kernel);
-    plain_ = layout.plain(layout.expect(given.packed));
-    reordered_ = layout.reordered(given.packed);
+    layout_.expect(given.packed);
     layer_.packed = true;
     const bool by_lines =
         given.kernel.algorithm == "direct" || given.kernel.algorithm == "depthwise";
@@ -47,8 +47,8 @@ class Stage {
     if (lines.size() == 0) return;
     const Range inputs = inputs_of(lines);
     const int64_t width = call_.output_channels;
-    const Epilogue<float> epilogue{call_.bias->as<float>(),
-                                   call_.residual ? call_.residual->as<float>() + at : nullptr,
+    const Epilogue<float> epilogue{given_.bias.as<float>(),
+                                   given_.residual ? given_.residual->as<float>() + at : nullptr,
                                    call_.activation};
     if (inputs.size() == 0) {
       zero(target, lines.size() * call_.output[2] * width);
@@ -61,7 +61,7 @@ class Stage {
     layer.typical_output[1] = lines.size();
     layer.typical_padding[1] = inputs.begin - origin(lines);
     algorithm_.run(
-        {layer, layer.typical_images(), source, plain_, target, epilogue, reordered_, cached},
+        {layer, layer.typical_images(), source, layout_.plain(given_.packed), target, epilogue, layout_.reordered(given_.packed), cached},
         Workers());
   }
 
@@ -73,10 +73,11 @@ class Stage {
     return (lines - 1) * call_.strides[1] + (call_.window[1] - 1) * call_.dilation[1] + 1;
   }
 
+  const ChainStage& given_;
   const ConvCall& call_;
+  PackedLayout layout_;
   const ConvAlgorithm<float>& algorithm_;
   Layer layer_;
-  float *plain_, *reordered_;
   double cycles_;
 };
 

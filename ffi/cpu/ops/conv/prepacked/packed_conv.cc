@@ -13,10 +13,9 @@ Plan plan_packing(const Call& call, const Context& context) {
   call.expect_counts(1, 1);
   const PackedKernel described(call.attributes);
   const PackedLayout layout(described);
-  float* kernel =
-      call.operands[0].expect("the kernel", DataType::kFloat32, described.shape).as<float>();
-  float* packed = context.describe_only ? nullptr : layout.expect(call.results[0]).as<float>();
-  return {"vector", [=] { layout.pack(kernel, packed); }, "",
+  const Tensor *kernel = &call.operands[0].expect("the kernel", DataType::kFloat32, described.shape),
+               *packed = context.describe_only ? nullptr : &layout.expect(call.results[0]);
+  return {"vector", [=] { layout.pack(kernel->as<float>(), packed->as<float>()); }, "",
           layout.size() * int64_t(sizeof(float))};
 }
 
@@ -40,20 +39,24 @@ Plan plan_convolution(const Call& raw, const Context& context) {
   const Tensor& packed = raw.operands[1];
   const auto call = std::make_shared<Call>(raw);
   call->operands[1] = {DataType::kFloat32, kernel.shape, nullptr};
+  const auto reordered = std::make_shared<const float*>();
   if (context.describe_only && kernel.algorithm.empty())
-    return plan_packed(*call, context, kRagged, nullptr);
+    return plan_packed(*call, context, kRagged, reordered.get());
 
   const PackedLayout layout(kernel);
-  call->operands[1].data = layout.plain(layout.expect(packed));
+  layout.expect(packed);
   Context forcing = context;
   forcing.forced_kernel = kernel.algorithm;
-  Plan plan = plan_packed(*call, forcing, kRagged, layout.reordered(packed));
+  Plan plan = plan_packed(*call, forcing, kRagged, reordered.get());
   require(plan.kernel == kernel.algorithm, "algorithm='", kernel.algorithm,
           "' cannot serve the call");
   const bool fills = kRagged && raw.attributes.flag("fills_spare_rows");
   plan.reorders = "";
-  plan.run = [=, &packed, &context, run = std::move(plan.run)] {
+  plan.run = [=, &raw, &packed, &context, run = std::move(plan.run)] {
     PackedLayout::check_header(packed);
+    call->use_buffers_of(raw);
+    call->operands[1].data = layout.plain(packed);
+    *reordered = layout.reordered(packed);
     run();
     if (fills) finish_spare_rows(*call, context.workers);
   };

@@ -43,12 +43,12 @@ class PackedLayout {
             "the kernel was packed for another instruction set; freeze the function again");
   }
 
-  // Each is null if it is not there, or if the call is only being planned.
+  // Each is null if it is not there.
   float* reordered(const Tensor& packed) const {
-    return packed.data && reordered_ ? packed.as<float>() + kHeader : nullptr;
+    return reordered_ ? packed.as<float>() + kHeader : nullptr;
   }
   float* plain(const Tensor& packed) const {
-    return packed.data && plain_ ? packed.as<float>() + kHeader + reordered_ : nullptr;
+    return plain_ ? packed.as<float>() + kHeader + reordered_ : nullptr;
   }
 
  private:
