@@ -25,6 +25,9 @@ struct Activation {
   Kind kind = kIdentity;
   double alpha = 0;  // relu's negative slope or elu's scale
 
+  // Whether it only limits a value to a range, as relu and relu6 do.
+  bool clamps() const { return kind == kRelu6 || (kind == kRelu && alpha == 0); }
+
   static Activation decode(const Attributes& attributes) {
     return {attributes.choice<Kind>("activation",
                                     {"identity", "relu", "relu6", "elu", "tanh", "sigmoid", "silu",

@@ -1,24 +1,65 @@
-// GEMM microkernels, the loops that cover a block with them, and the packing of the right operand.
+// GEMM microkernels for each shape of tile, and the loops that cover a block with them.
 #include "ffi/cpu/gemm/gemm.h"
 
-#include "ffi/cpu/vector/transpose.h"
+#include "ffi/cpu/vector/multiply_add.h"
 
 namespace jaxops::cpu {
 namespace {
 
-// Each calls `step(value)` for each of `depth` columns, where `value(i)` is row i's, or
-// `skip(count)` for columns of zeros.
+// A last vector that would make a tile of its own joins the panel before it, in a wide tile.
+constexpr int kWideVectors = kTileVectors + 1;
+constexpr int kWideRows = (kRegisters - 1 - kWideVectors) / kWideVectors;
+template <typename T>
+constexpr bool kHasWideTile = std::is_same_v<T, float> && !kByLane;
+
+// Unrolling the rarer tiles too would only lengthen the build.
+template <int kRows, typename T>
+constexpr bool kUnrolls = kRows >= kWideRows && std::is_same_v<T, float> && !kByLane;
+
+// The compiler unrolls it. Unrolled by hand, GCC moves the sums between registers, and spills some.
+template <bool kUnrolled, typename Body>
+JAXOPS_INLINE void repeat(int64_t count, Body&& body) {
+  if constexpr (kUnrolled) {
+#pragma GCC unroll 4
+    for (; count > 0; --count) body();
+  } else {
+    for (; count > 0; --count) body();
+  }
+}
+
+// Where the CPU can, takes a vector of each row's values at a time, and multiplies by every lane.
+// Returns how many of the `depth` values it took.
+template <int kRows, typename T, typename Row, typename Step>
+JAXOPS_INLINE int64_t for_lanes(Row&& row, int64_t depth, Step&& step) {
+  int64_t k = 0;
+  if constexpr (kByLane) {
+    for (; k + kLanes<T> <= depth; k += kLanes<T>) {
+      Vec<T> factors[kRows];
+      unroll<kRows>([&](auto i) JAXOPS_LAMBDA { factors[i] = load(row(i) + k); });
+      unroll<kLanes<T>>([&](auto lane) JAXOPS_LAMBDA {
+        step([&](auto i) JAXOPS_LAMBDA { return factors[i]; }, lane);
+      });
+    }
+  }
+  return k;
+}
+
+// Each calls `step(value, lane)` for each of `depth` columns, where that lane of `value(i)` is row
+// i's, or `skip(count)` for columns of zeros.
 template <int kRows, typename T, typename Step, typename Skip>
 JAXOPS_INLINE void for_each_k(const LeftMatrix<T>& left, int64_t depth, Step&& step, Skip&&) {
+  const auto row = [&](int i) JAXOPS_LAMBDA { return left.data + i * left.row_step; };
+  const int64_t taken = left.depth_step == 1 ? for_lanes<kRows, T>(row, depth, step) : 0;
   // Two bases and one index reach all six rows.
-  const T *upper = left.data, *lower = upper + (kRows > 3 ? 3 : 0) * left.row_step;
-#pragma GCC unroll 4
-  for (int64_t k = depth; k > 0; --k) {
-    step([&](auto i) JAXOPS_LAMBDA { return (i < 3 ? upper : lower)[i % 3 * left.row_step]; });
+  const T *upper = left.data + taken, *lower = upper + (kRows > 3 ? 3 : 0) * left.row_step;
+  const auto advance = [&]() JAXOPS_LAMBDA {
+    step([&](auto i) JAXOPS_LAMBDA { return (i < 3 ? upper : lower)[i % 3 * left.row_step]; },
+         Constant<0>());
     upper += left.depth_step;
     lower += left.depth_step;
     asm("" : "+r"(upper), "+r"(lower));  // stops a register for each address, which spills
-  }
+  };
+  repeat<kUnrolls<kRows, T>>(depth - taken, advance);
 }
 
 template <int kRows, typename T, typename Step, typename Skip>
@@ -33,11 +74,13 @@ JAXOPS_INLINE void for_each_k(const LeftRows<T>& left, int64_t depth, Step&& ste
       skip(left.length);
       continue;
     }
-    int64_t k = left.offset;
-    do {
-      step([&](auto i) JAXOPS_LAMBDA { return rows[i][k]; });
+    const auto row = [&](int i) JAXOPS_LAMBDA { return rows[i] + left.offset; };
+    int64_t k = left.offset + for_lanes<kRows, T>(row, left.length, step);
+    repeat<false>(end - k, [&]() JAXOPS_LAMBDA {
+      step([&](auto i) JAXOPS_LAMBDA { return rows[i][k]; }, Constant<0>());
+      ++k;
       asm("" : "+r"(k));
-    } while (++k < end);
+    });
   }
 }
 
@@ -47,7 +90,7 @@ JAXOPS_INLINE void for_each_k(const LeftColumns<T>& left, int64_t depth, Step&& 
   for (int64_t k = 0; k < depth; ++k) {
     const T* column = left.starts[k] + left.offset;
     asm("" : "+r"(column));
-    step([&](auto i) JAXOPS_LAMBDA { return column[i]; });
+    step([&](auto i) JAXOPS_LAMBDA { return column[i]; }, Constant<0>());
   }
 }
 
@@ -55,48 +98,79 @@ template <int kRows, int kVectors>
 constexpr bool kInterleavesPrefetch = kRows * kVectors > 12;
 constexpr int64_t kMaxLines = 256;
 
+// The commonest post-ops are inline, and the others are a call for each column of the tile.
 template <int kRows, int kVectors, typename T>
 JAXOPS_INLINE void store_with_post_ops(Vec<T> (&tile)[kRows][kVectors], const PostOps<T>& post_ops,
-                                       int64_t row) {
-  const int64_t pitch = post_ops.pitch, last = post_ops.columns - (kVectors - 1) * kLanes<T>;
-  const auto lanes = [=](int j) JAXOPS_LAMBDA { return j + 1 < kVectors ? kLanes<T> : last; };
+                                       int64_t row, int64_t column) {
+  const Activation& activation = post_ops.activation;
+  const bool is_plain = activation.kind == Activation::kIdentity;
+  if (!std::is_same_v<T, float> || !(is_plain || activation.clamps()) ||
+      post_ops.columns - column < kVectors * kLanes<T>) {
+    // The later columns must outlast a call. Saving them here keeps that out of the inner loop.
+    Vec<T> saved[kRows][kVectors];
+    unroll<kRows>([&](auto i) JAXOPS_LAMBDA {
+      unroll<kVectors - 1>([&](auto j) JAXOPS_LAMBDA { saved[i][j + 1] = tile[i][j + 1]; });
+    });
+    return unroll<kVectors>([&](auto j) JAXOPS_LAMBDA {
+      if constexpr (j > 0) asm("" : "+m"(saved));
+      const auto of = [&](int i) JAXOPS_LAMBDA {
+        return (j > 0 ? saved : tile)[std::min(i, kRows - 1)][j];
+      };
+      const int64_t first = column + j * kLanes<T>;
+      post_ops.finish(post_ops, row, first, kRows,
+                      std::min<int64_t>(post_ops.columns - first, kLanes<T>), of(0), of(1), of(2),
+                      of(3), of(4), of(5));
+    });
+  }
+  const int64_t pitch = post_ops.pitch, first = row * pitch + column;
   const auto each = [&](auto body) JAXOPS_LAMBDA {
     unroll<kRows>([&](auto i) JAXOPS_LAMBDA {
-      unroll<kVectors>([&](auto j)
-                           JAXOPS_LAMBDA { body(tile[i][j], i * pitch + j * kLanes<T>, j); });
+      unroll<kVectors>([&](auto j) JAXOPS_LAMBDA { body(tile[i][j], i * pitch + j * kLanes<T>); });
     });
   };
   if (const T* const bias = post_ops.bias) {
     unroll<kVectors>([&](auto j) JAXOPS_LAMBDA {
-      const Vec<T> offset = load(bias + j * kLanes<T>, lanes(j));
+      const Vec<T> offset = load(bias + column + j * kLanes<T>);
       unroll<kRows>([&](auto i) JAXOPS_LAMBDA { tile[i][j] += offset; });
     });
   }
   if (post_ops.residual) {
-    const T* const residual = post_ops.residual + row * pitch;
-    each([&](Vec<T>& sum, int64_t at, int j)
-             JAXOPS_LAMBDA { sum += load(residual + at, lanes(j)); });
+    const T* const residual = post_ops.residual + first;
+    each([&](Vec<T>& sum, int64_t at) JAXOPS_LAMBDA { sum += load(residual + at); });
   }
-  T* const target = post_ops.target + row * pitch;
-  const Vec<T> low = splat(post_ops.low), high = splat(post_ops.high);
-  each([&](Vec<T>& sum, int64_t at, int j)
-           JAXOPS_LAMBDA { store(target + at, min(high, max(low, sum)), lanes(j)); });
+  if (!is_plain) each([&](Vec<T>& sum, int64_t) JAXOPS_LAMBDA { sum = max(Vec<T>{}, sum); });
+  if (activation.kind == Activation::kRelu6)
+    each([&](Vec<T>& sum, int64_t) JAXOPS_LAMBDA { sum = min(splat(T(6)), sum); });
+  T* const target = post_ops.target + first;
+  each([&](Vec<T>& sum, int64_t at) JAXOPS_LAMBDA { store(target + at, sum); });
 }
 
+// What the tiles of one panel share. `right` and `sums` start at its `column`.
+template <typename T, typename Left>
+struct PanelProduct {
+  const Left& left;
+  RightMatrix<T> right;
+  int64_t depth;
+  T* sums;
+  int64_t pitch, column;
+  bool add;
+  Prefetcher* prefetcher;
+  const PostOps<T>* post_ops;
+};
+
 template <int kRows, int kVectors, typename T, typename Left>
-JAXOPS_INLINE void multiply_tile(int64_t depth, const Left& left, const T* right,
-                                 int64_t right_step, T* sums, int64_t pitch, bool add,
-                                 Prefetcher* prefetcher, int64_t lines, const PostOps<T>* post_ops,
-                                 int64_t row) {
+JAXOPS_INLINE void multiply_tile(const PanelProduct<T, Left>& panel, int64_t row, int64_t lines) {
   // A large tile leaves issue slots free, so it prefetches one line in each step, not all up front.
   const char* wanted[kMaxLines];
   const char **next = wanted, **last = wanted;
-  if (prefetcher && !kInterleavesPrefetch<kRows, kVectors>) prefetcher->fetch(lines);
-  if (prefetcher && kInterleavesPrefetch<kRows, kVectors>)
-    prefetcher->take(lines, [&](const char* line) JAXOPS_LAMBDA { *last++ = line; });
+  if (lines && !kInterleavesPrefetch<kRows, kVectors>) panel.prefetcher->fetch(lines);
+  if (lines && kInterleavesPrefetch<kRows, kVectors>)
+    panel.prefetcher->take(lines, [&](const char* line) JAXOPS_LAMBDA { *last++ = line; });
   Vec<T> tile[kRows][kVectors];
-  const T* const written = post_ops ? post_ops->target + row * post_ops->pitch : sums;
-  const int64_t written_pitch = post_ops ? post_ops->pitch : pitch;
+  const PostOps<T>* const post_ops = panel.post_ops;
+  const int64_t written_pitch = post_ops ? post_ops->pitch : panel.pitch;
+  const T* const written =
+      (post_ops ? post_ops->target + panel.column : panel.sums) + row * written_pitch;
   unroll<kRows>([&](auto i) JAXOPS_LAMBDA {
     unroll<kVectors>([&](auto j) JAXOPS_LAMBDA {
       if (j * kVectorBytes % kCacheLine == 0)
@@ -104,54 +178,68 @@ JAXOPS_INLINE void multiply_tile(int64_t depth, const Left& left, const T* right
       tile[i][j] = Vec<T>{};
     });
   });
+  const T* right = panel.right.data;
+  const int64_t right_step = panel.right.depth_step, next_panel = panel.right.panel_step;
   for_each_k<kRows>(
-      left, depth,
-      [&](auto value) JAXOPS_LAMBDA {
-        Vec<T> columns[kVectors];
-        unroll<kVectors>([&](auto j) JAXOPS_LAMBDA { columns[j] = load(right + j * kLanes<T>); });
-        unroll<kRows>([&](auto i) JAXOPS_LAMBDA {
-          const T factor = value(i);
+      panel.left.below(row), panel.depth,
+      [&](auto value, auto lane) JAXOPS_LAMBDA {
+        const auto column = [&](int j) JAXOPS_LAMBDA {
+          return load(right + (j < kTileVectors ? j * kLanes<T> : next_panel));
+        };
+        // The operand that is held takes the registers that the tile leaves.
+        if constexpr (std::is_same_v<decltype(value(Constant<0>())), Vec<T>>) {
           unroll<kVectors>([&](auto j) JAXOPS_LAMBDA {
-            tile[i][j] = multiply_add(tile[i][j], columns[j], factor);
+            const Vec<T> loaded = column(j);
+            unroll<kRows>([&](auto i) JAXOPS_LAMBDA {
+              tile[i][j] = multiply_add<decltype(lane)::value>(tile[i][j], loaded, value(i));
+            });
           });
-        });
+        } else {
+          Vec<T> columns[kVectors];
+          unroll<kVectors>([&](auto j) JAXOPS_LAMBDA { columns[j] = column(j); });
+          unroll<kRows>([&](auto i) JAXOPS_LAMBDA {
+            const T factor = value(i);
+            unroll<kVectors>([&](auto j) JAXOPS_LAMBDA {
+              tile[i][j] = multiply_add(tile[i][j], columns[j], factor);
+            });
+          });
+        }
         right += right_step;
         if (kInterleavesPrefetch<kRows, kVectors> && next < last) prefetch(*next++);
         asm("" : "+r"(right));
       },
       [&](int64_t count) JAXOPS_LAMBDA { right += count * right_step; });
+  const int64_t pitch = panel.pitch;
+  const auto sums = [&](int i, int j) JAXOPS_LAMBDA {
+    return panel.sums + (row + i) * pitch + j * kLanes<T>;
+  };
   // Adding the earlier sums last, rather than starting from them, halves the rounding error's
   // growth.
-  if (add) {
+  if (panel.add) {
     unroll<kRows>([&](auto i) JAXOPS_LAMBDA {
-      unroll<kVectors>([&](auto j)
-                           JAXOPS_LAMBDA { tile[i][j] += load(sums + i * pitch + j * kLanes<T>); });
+      unroll<kVectors>([&](auto j) JAXOPS_LAMBDA { tile[i][j] += load(sums(i, j)); });
     });
   }
   if constexpr (!std::is_same_v<Left, LeftColumns<T>>) {
-    if (post_ops) return store_with_post_ops(tile, *post_ops, row);
+    if (post_ops) return store_with_post_ops(tile, *post_ops, row, panel.column);
   }
+  T* const first = sums(0, 0);
   unroll<kRows>([&](auto i) JAXOPS_LAMBDA {
     unroll<kVectors>([&](auto j)
-                         JAXOPS_LAMBDA { store(sums + i * pitch + j * kLanes<T>, tile[i][j]); });
+                         JAXOPS_LAMBDA { store(first + i * pitch + j * kLanes<T>, tile[i][j]); });
   });
 }
 
-// The microkernel, on `tiles` tiles one below the other.
+// The microkernel, on the tiles that cover these rows of a panel.
 template <int kRows, int kVectors, typename T, typename Left>
-[[gnu::noinline]] void multiply_tiles(int64_t tiles, int64_t depth, const Left& first,
-                                      const T* right, int64_t right_step, T* sums, int64_t pitch,
-                                      bool add, Prefetcher* prefetcher,
-                                      const PostOps<T>* post_ops) {
-  const int64_t products = kRows * kVectors * kLanes<T> * depth;
-  const int64_t lines = !prefetcher ? 0
+[[gnu::noinline]] void multiply_tiles(const PanelProduct<T, Left>& panel, Range rows) {
+  const int64_t products = kRows * kVectors * kLanes<T> * panel.depth;
+  const int64_t lines = !panel.prefetcher ? 0
                         : kInterleavesPrefetch<kRows, kVectors>
-                            ? prefetcher->share(products, std::min(depth, kMaxLines))
-                            : prefetcher->share(products);
-  for (int64_t row = 0; row < tiles * kRows; row += kRows) {
-    multiply_tile<kRows, kVectors>(depth, first.below(row), right, right_step, sums + row * pitch,
-                                   pitch, add, prefetcher, lines, post_ops, row);
-  }
+                            ? panel.prefetcher->share(products, std::min(panel.depth, kMaxLines))
+                            : panel.prefetcher->share(products);
+  for (int64_t row = rows.begin; row < rows.end; row += kRows)
+    multiply_tile<kRows, kVectors>(panel, row, lines);
 }
 
 // The table of microkernels, indexed by rows and then by vectors.
@@ -165,17 +253,23 @@ template <typename T, typename Left>
 constexpr auto kTileKernels =
     list_tile_kernels<T, Left>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
 
-template <typename T>
-JAXOPS_INLINE void pack_square(T* to, int64_t to_pitch, const T* from, int64_t pitch, int64_t depth,
-                               int64_t columns) {
-  Vec<T> rows[kLanes<T>];
-  unroll<kLanes<T>>([&](auto i) JAXOPS_LAMBDA {
-    rows[i] = i < columns ? load(from + i * pitch, depth) : Vec<T>{};
-  });
-  transpose<T>(rows);
-  unroll<kLanes<T>>([&](auto i) JAXOPS_LAMBDA {
-    if (i < depth) store(to + i * to_pitch, rows[i]);
-  });
+template <typename T, typename Left>
+void multiply_panel(const PanelProduct<T, Left>& panel, Range rows, int64_t vectors) {
+  // Two medium tiles are faster than a full one followed by a very short one.
+  int64_t full = rows.size() / kTileRows, last = rows.size() % kTileRows, before_last = 0;
+  if (full > 0 && last > 0 && last < 4) {
+    --full;
+    before_last = (kTileRows + last + 1) / 2;
+    last = (kTileRows + last) / 2;
+  }
+  const auto run = [&](int64_t tiles, int64_t height) JAXOPS_LAMBDA {
+    if (tiles == 0 || height == 0) return;
+    const int64_t first = std::exchange(rows.begin, rows.begin + tiles * height);
+    kTileKernels<T, Left>[(height - 1) * kTileVectors + vectors - 1](panel, {first, rows.begin});
+  };
+  run(full, kTileRows);
+  run(1, before_last);
+  run(1, last);
 }
 
 }  // namespace
@@ -183,53 +277,17 @@ JAXOPS_INLINE void pack_square(T* to, int64_t to_pitch, const T* from, int64_t p
 template <typename T, typename Left>
 void multiply(const ProductShape& shape, const Left& left, const RightMatrix<T>& right, T* sums,
               int64_t pitch, bool add, Prefetcher* prefetcher, const PostOps<T>* post_ops) {
-  // Two medium tiles are faster than a full one followed by a very short one.
-  int64_t full = shape.rows / kTileRows, last = shape.rows % kTileRows, before_last = 0;
-  if (full > 0 && last > 0 && last < 4) {
-    --full;
-    before_last = (kTileRows + last + 1) / 2;
-    last = (kTileRows + last) / 2;
-  }
-  const T* panel = right.data;
-  for (int64_t n = 0; n < shape.columns; n += kPanel<T>, panel += right.panel_step) {
-    const int64_t vectors = std::min<int64_t>(ceil_div(shape.columns - n, kLanes<T>), kTileVectors);
-    int64_t row = 0;
-    const auto run = [&](int64_t tiles, int64_t rows) JAXOPS_LAMBDA {
-      if (tiles == 0 || rows == 0) return;
-      const PostOps<T> own = post_ops ? post_ops->from(row, n) : PostOps<T>{};
-      kTileKernels<T, Left>[(rows - 1) * kTileVectors + vectors - 1](
-          tiles, shape.depth, left.below(row), panel, right.depth_step, sums + row* pitch + n,
-          pitch, add, prefetcher, post_ops ? & own : nullptr);
-      row += tiles * rows;
-    };
-    run(full, kTileRows);
-    run(1, before_last);
-    run(1, last);
-  }
-}
-
-template <typename T>
-void pack_panels(T* to, const RightMatrix<T>& layout, const T* from, int64_t pitch, int64_t depth,
-                 int64_t columns, bool transposed) {
-  const int64_t panel_step = layout.panel_step, step = layout.depth_step;
-  const auto column = [=](uint64_t n) { return to + n / kPanel<T> * panel_step + n % kPanel<T>; };
-  if (!transposed) {
-    for (int64_t k = 0; k < depth; ++k) {
-      for_vectors<T>(columns, [=](int64_t n, auto lanes) JAXOPS_LAMBDA {
-        store(column(n) + k * step, load(from + k * pitch + n, lanes));
-      });
-    }
-    return;
-  }
-  for (int64_t n = 0; n < columns; n += kLanes<T>) {
-    for (int64_t k = 0; k < depth; k += kLanes<T>) {
-      const T* square = from + n * pitch + k;
-      if (n + kLanes<T> <= columns && k + kLanes<T> <= depth) {
-        pack_square(column(n) + k * step, step, square, pitch, kLanes<T>, kLanes<T>);
-      } else {
-        pack_square(column(n) + k * step, step, square, pitch, depth - k, columns - n);
+  PanelProduct<T, Left> panel{left, right, shape.depth, sums, pitch, 0, add, prefetcher, post_ops};
+  Range rows{0, shape.rows};
+  for (int64_t vectors = ceil_div(shape.columns, kLanes<T>); vectors > 0; vectors -= kTileVectors) {
+    if constexpr (kHasWideTile<T>) {
+      if (vectors == kWideVectors) {
+        rows.begin = shape.rows / kWideRows * kWideRows;
+        multiply_tiles<kWideRows, kWideVectors>(panel, {0, rows.begin});
       }
     }
+    multiply_panel(panel, rows, std::min<int64_t>(vectors, kTileVectors));
+    panel.right.data += right.panel_step, panel.sums += kPanel<T>, panel.column += kPanel<T>;
   }
 }
 
@@ -239,8 +297,7 @@ void pack_panels(T* to, const RightMatrix<T>& layout, const T* from, int64_t pit
 #define JAXOPS_INSTANTIATE(T)                \
   JAXOPS_INSTANTIATE_PRODUCT(T, LeftMatrix)  \
   JAXOPS_INSTANTIATE_PRODUCT(T, LeftRows)    \
-  JAXOPS_INSTANTIATE_PRODUCT(T, LeftColumns) \
-  template void pack_panels(T*, const RightMatrix<T>&, const T*, int64_t, int64_t, int64_t, bool);
+  JAXOPS_INSTANTIATE_PRODUCT(T, LeftColumns)
 JAXOPS_INSTANTIATE(float)
 JAXOPS_INSTANTIATE(double)
 

@@ -1,18 +1,23 @@
-// Matrix multiplication (GEMM) of blocks that fit in cache. The convolution algorithms are built on
-// it.
+// Matrix multiplication (GEMM) of blocks that fit in cache. Whole products and the convolution
+// algorithms are built on it.
 #pragma once
 
 #include <algorithm>
 
 #include "ffi/common/arithmetic.h"
+#include "ffi/cpu/gemm/post_ops.h"
 #include "ffi/cpu/gemm/prefetcher.h"
 #include "ffi/cpu/machine.h"
+#include "ffi/cpu/vector/storage.h"
 
 namespace jaxops::cpu {
 
 // The width of a panel of the packed right operand, and so of a microkernel's tile.
 template <typename T>
 inline constexpr int64_t kPanel = kTileVectors * kLanes<T>;
+
+// The rows of the left matrix that pass each panel together.
+inline constexpr int64_t kBandRows = 8 * kTileRows;
 
 // A row pitch of whole vectors, padded so that the rows fall in different cache sets.
 template <typename T>
@@ -68,31 +73,31 @@ struct RightMatrix {
   }
 };
 
+// Prepacked right matrices of one shape, each in whole panels, one after another.
+template <typename T>
+struct PackedMatrices {
+  const T* data;
+  int64_t depth, columns;
+
+  int64_t matrix_size() const { return RightMatrix<T>::packed_size(depth, columns); }
+
+  // The submatrix that starts at a row, and at a column that starts a panel.
+  RightMatrix<T> part(int64_t matrix, int64_t row, int64_t column) const {
+    auto found = RightMatrix<T>::packed(data + matrix * matrix_size(), depth, columns);
+    found.data += column / kPanel<T> * found.panel_step + row * found.depth_step;
+    return found;
+  }
+  void enqueue_prefetch(Prefetcher& prefetcher, int64_t matrix, Range rows, Range within) const {
+    const RightMatrix<T> first = part(matrix, rows.begin, within.begin);
+    prefetcher.add(first.data, rows.size() * first.depth_step, ceil_div(within.size(), kPanel<T>),
+                   first.panel_step);
+  }
+};
+
 struct ProductShape {
   int64_t rows, columns, depth;
 
   int64_t products() const { return rows * columns * depth; }
-};
-
-// Post-ops, applied to the finished sums while they are still in registers:
-// target = clamp(sums + bias + residual, low, high). Either addend may be null.
-template <typename T>
-struct PostOps {
-  T* target;
-  const T *bias, *residual;
-  int64_t pitch, columns;  // the pitch is the residual's too
-  T low, high;
-
-  PostOps from(int64_t row, int64_t column) const {
-    const int64_t at = row * pitch + column;
-    return {target + at,
-            bias ? bias + column : nullptr,
-            residual ? residual + at : nullptr,
-            pitch,
-            columns - column,
-            low,
-            high};
-  }
 };
 
 // sums = left * right, or += if `add`. The columns are rounded up to whole vectors, in both `right`
@@ -106,8 +111,8 @@ void multiply(const ProductShape& shape, const Left& left, const RightMatrix<T>&
 // Packs `depth` rows of `columns` values into rows of panels like `layout`'s, starting at `to`,
 // with zeros up to a whole vector. Element (k, n) is from[k * pitch + n], or if `transposed`,
 // from[n * pitch + k].
-template <typename T>
-void pack_panels(T* to, const RightMatrix<T>& layout, const T* from, int64_t pitch, int64_t depth,
+template <typename T, typename S>
+void pack_panels(T* to, const RightMatrix<T>& layout, const S* from, int64_t pitch, int64_t depth,
                  int64_t columns, bool transposed);
 
 // The work of `count` products of this shape.
@@ -116,7 +121,7 @@ Work product_work(double count, double rows, int64_t columns, double depth) {
   const int64_t vectors = ceil_div(columns, kLanes<T>);
   Work work;
   work.add(Cost::kMultiplyAdd, count * rows * double(vectors) * depth);
-  work.add(Cost::kThinStep, count * rows * (vectors % kTileVectors == 1) * depth);
+  work.add(Cost::kThinStep, count * rows * (vectors == 1) * depth);
   work.add(Cost::kStoreSum, count * rows * double(vectors));
   work.add(Cost::kProduct, count * double(ceil_div(vectors, kTileVectors)));
   return work;

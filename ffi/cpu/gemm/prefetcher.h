@@ -16,6 +16,7 @@ class Prefetcher {
  public:
   void clear() { next_ = count_ = 0, at_ = end_ = 0, lines_ = 0; }
 
+  bool empty() const { return count_ == 0; }
   bool full() const { return count_ == int(regions_.size()); }
 
   // Queues `rows` rows of `size` values, `pitch` apart. If the queue is full, they are dropped.

@@ -1,4 +1,4 @@
-// Divides work into items, and runs them in parallel loops.
+// Parallel loops over work items.
 #pragma once
 
 #include <algorithm>
@@ -6,30 +6,9 @@
 #include <functional>
 #include <limits>
 
-#include "ffi/common/arithmetic.h"
+#include "ffi/cpu/runtime/partition.h"
 
 namespace jaxops::cpu {
-
-struct Range {
-  int64_t begin, end;
-
-  int64_t size() const { return end - begin; }
-  Range shifted(int64_t by) const { return {begin + by, end + by}; }
-
-  // Part `index` of `parts` nearly equal ones, cut at multiples of `multiple` from the start.
-  Range part(int64_t index, int64_t parts, int64_t multiple = 1) const {
-    const int64_t units = ceil_div(size(), multiple);
-    const auto cut = [&](int64_t i) {
-      return std::min(end, begin + (units / parts * i + std::min(i, units % parts)) * multiple);
-    };
-    return {cut(index), cut(index + 1)};
-  }
-};
-
-// Whether items of equal cost keep the workers busy for nearly all of the time.
-constexpr bool is_balanced(int64_t items, int64_t workers) {
-  return 15 * round_up(items, workers) <= 16 * items;
-}
 
 class Workers {
  public:

@@ -26,9 +26,9 @@ struct Activations {
     JAXOPS_INLINE V gradient(V dy, V y) const { return y > 0 ? dy : V{}; }
   };
   struct LeakyRelu : SavesInput {
-    T slope;
-    JAXOPS_INLINE V value(V x) const { return x > 0 ? x : x * slope; }
-    JAXOPS_INLINE V gradient(V dy, V saved) const { return saved > 0 ? dy : dy * slope; }
+    T alpha;
+    JAXOPS_INLINE V value(V x) const { return x > 0 ? x : x * alpha; }
+    JAXOPS_INLINE V gradient(V dy, V saved) const { return saved > 0 ? dy : dy * alpha; }
   };
   struct Relu6 : SavesInput {
     JAXOPS_INLINE V value(V x) const { return min(splat(T(6)), max(V{}, x)); }

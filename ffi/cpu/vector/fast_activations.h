@@ -27,6 +27,19 @@ JAXOPS_INLINE Floats fast_value(const Activations<float>::Silu&, Floats x) {
   const Floats error = _mm512_maskz_min_ps(kAll, 1.0f - divisor * rough, splat(1.0f));
   return x * (rough * error + rough);
 }
+#else
+JAXOPS_INLINE Floats fast_value(const Activations<float>::Silu&, Floats x) {
+  // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
+  constexpr float kRounder = 12582912.0f + 127;
+  // At the upper bound the scale is infinite, and at the lower one it is 0.
+  const Floats exponent = min(max(x * -1.44269504f, splat(-127.0f)), splat(128.0f));
+  const Floats rounded = exponent + kRounder;
+  const Floats scale = bit_cast<Floats>(bit_cast<detail::Bits>(rounded) << 23);
+  // A minimax fit to 2^fraction, in relative error.
+  const Floats power = polynomial(exponent - (rounded - kRounder), 0.00132647272f, 0.00967151281f,
+                                  0.0555073374f, 0.240222421f, 0.693146978f, 1.0f);
+  return x / (power * scale + 1.0f);
+}
 #endif
 
 }  // namespace jaxops::cpu

@@ -91,21 +91,6 @@ JAXOPS_INLINE void keep_in_register([[maybe_unused]] V& value) {
 #endif
 }
 
-// sum + vector * factor. NEON multiplies by one lane of a register, so it needs no broadcast.
-template <typename T>
-JAXOPS_INLINE Vec<T> multiply_add(Vec<T> sum, Vec<T> vector, T factor) {
-#if JAXOPS_NEON
-  if constexpr (std::is_same_v<T, float>) {
-    asm("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(vector), "w"(factor));
-  } else {
-    asm("fmla %0.2d, %1.2d, %2.d[0]" : "+w"(sum) : "w"(vector), "w"(factor));
-  }
-  return sum;
-#else
-  return sum + splat(factor) * vector;
-#endif
-}
-
 // A non-temporal store, which does not read the line first. `to` is aligned to a vector, and
 // `end_streaming` must follow before another thread reads it.
 JAXOPS_INLINE void stream(float* to, Vec<float> value) {

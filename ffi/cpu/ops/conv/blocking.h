@@ -9,32 +9,6 @@
 
 namespace jaxops::cpu {
 
-// [0, size) in nearly equal parts, cut at multiples of `multiple`.
-struct Split {
-  int64_t size, parts, multiple;
-
-  static Split at_most(int64_t size, int64_t limit, int64_t multiple = 1) {
-    const int64_t units = std::max<int64_t>(limit / multiple, 1);
-    return {size, std::max<int64_t>(ceil_div(ceil_div(size, multiple), units), 1), multiple};
-  }
-  Range operator[](int64_t part) const {
-    return parts == 1 ? Range{0, size} : Range{0, size}.part(part, parts, multiple);
-  }
-  int64_t largest() const { return (*this)[0].size(); }
-
-  // Adds parts, as far as it can, until `others * parts` items keep all workers equally busy.
-  void balance(int64_t others, int64_t workers) {
-    while (parts < ceil_div(size, multiple) && !is_balanced(others * parts, workers)) ++parts;
-  }
-};
-
-// Unravels a flat index, starting with its fastest axis.
-struct FlatIndex {
-  int64_t rest;
-
-  int64_t next_coordinate(int64_t count) { return std::exchange(rest, rest / count) % count; }
-};
-
 // Whether this many vectors are too many to stay in L2.
 inline bool exceeds_l2(const Layer& layer, double vectors) {
   return vectors * kVectorBytes > double(layer.machine.caches.l2) / 2;

@@ -24,16 +24,12 @@ struct Epilogue {
   bool empty() const { return !bias && !residual && activation.kind == Activation::kIdentity; }
   Epilogue without_bias() const { return {nullptr, residual, activation}; }
 
-  // Kernels apply the bias, the residual and a clamp to [low, high] in their registers. That
-  // serves relu and relu6, and leaves any other activation to `without_clamp`.
-  bool clamps() const {
-    return activation.kind == Activation::kRelu6 ||
-           (activation.kind == Activation::kRelu && activation.alpha == 0);
-  }
-  float low() const { return clamps() ? 0 : -INFINITY; }
+  // Depthwise kernels apply a clamp to [low, high] in their registers, and leave any other
+  // activation to `without_clamp`.
+  float low() const { return activation.clamps() ? 0 : -INFINITY; }
   float high() const { return activation.kind == Activation::kRelu6 ? 6 : INFINITY; }
   Epilogue without_clamp() const {
-    return {nullptr, nullptr, clamps() ? Activation{} : activation};
+    return {nullptr, nullptr, activation.clamps() ? Activation{} : activation};
   }
 
   // Where the sums go: `count` pixels of `target`, each of `width` channels, `step` apart.

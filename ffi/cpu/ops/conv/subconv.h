@@ -117,10 +117,6 @@ class Subconv {
 
   // Whether position n of the whole batch writes target pixel n.
   bool has_contiguous_target() const { return target_step == Spatial{1, 1, 1}; }
-  // Whether it also reads source pixel n and no other.
-  bool is_pointwise() const {
-    return layer_.taps() == 1 && layer_.unit_strides() && images_.aligned();
-  }
 
  private:
   const Layer& layer_;

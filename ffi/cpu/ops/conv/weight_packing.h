@@ -52,27 +52,6 @@ void prefetch_kernel(Prefetcher& prefetcher, const ConvProblem<T>& problem,
   }
 }
 
-// A prepacked kernel: matrices of one shape, each in whole panels, one after another.
-template <typename T>
-struct PackedMatrices {
-  const T* data;
-  int64_t depth, columns;
-
-  int64_t matrix_size() const { return RightMatrix<T>::packed_size(depth, columns); }
-
-  // The submatrix that starts at a row, and at a column that starts a panel.
-  RightMatrix<T> part(int64_t matrix, int64_t row, int64_t column) const {
-    auto found = RightMatrix<T>::packed(data + matrix * matrix_size(), depth, columns);
-    found.data += column / kPanel<T> * found.panel_step + row * found.depth_step;
-    return found;
-  }
-  void enqueue_prefetch(Prefetcher& prefetcher, int64_t matrix, Range rows, Range within) const {
-    const RightMatrix<T> first = part(matrix, rows.begin, within.begin);
-    prefetcher.add(first.data, rows.size() * first.depth_step, ceil_div(within.size(), kPanel<T>),
-                   first.panel_step);
-  }
-};
-
 // The packed blocks. If shared, all are packed up front; otherwise each is packed when it is
 // needed.
 template <typename T>

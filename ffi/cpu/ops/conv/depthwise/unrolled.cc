@@ -6,8 +6,8 @@
 namespace jaxops::cpu {
 namespace {
 
-// A tile's outputs. Its two lines share most of their loads, which are what takes the time.
-constexpr int kLines = 2, kPixels = 8;
+// A tile's outputs. With registers enough for two lines, they share most of their loads.
+constexpr int kLines = kRegisters / 16, kPixels = 8;
 
 template <int kTaps, int kStride>
 struct DepthwiseTile {
@@ -20,7 +20,7 @@ struct DepthwiseTile {
   int64_t source_line, target_line, count;
 
   template <int kUsed>
-  [[gnu::noinline]] void convolve(const float* kernel, const Epilogue<float>& fused,
+  [[gnu::noinline]] void convolve(const float* kernel, int64_t tap_step, const Epilogue<float>& fused,
                                   int64_t channels) const {
     const uintptr_t pixel = channels * sizeof(float), line = source_line * sizeof(float);
     for_vectors<float>(channels, [&](int64_t channel, auto lanes) JAXOPS_LAMBDA {
@@ -44,10 +44,10 @@ struct DepthwiseTile {
         };
         Vec<float> weights[kUsed][kTaps];
         for_lines([&](auto r, int tap) JAXOPS_LAMBDA {
-          const float* from = kernel + tap * kTaps * channels + channel;
+          const float* from = kernel + tap * kTaps * tap_step + channel;
           unroll<kTaps>([&](auto t) JAXOPS_LAMBDA {
             asm("" : "+r"(from));
-            weights[r][t] = load(std::exchange(from, from + channels), lanes);
+            weights[r][t] = load(std::exchange(from, from + tap_step), lanes);
           });
         });
         uintptr_t at = row;
@@ -90,13 +90,23 @@ template <int kTaps, int kStride>
 void run(const ConvProblem<float>& problem, const Epilogue<float>& fused,
          const Epilogue<float>& remaining, const Workers& workers) {
   const int64_t channels = problem.layer.input_channels;
-  const PositionGrid tiles(problem.images, [](const Image& image) {
+  // The input gradient is a convolution of dy with the kernel reversed.
+  const bool reverses = problem.layer.is_input_grad();
+  const float* const kernel = problem.w + reverses * (kTaps * kTaps - 1) * channels;
+  const int64_t tap_step = reverses ? -channels : channels;
+  const auto seen = [reverses](const Image& image) {
+    if (!reverses) return image;
+    const Spatial padding{0, kTaps - 1 - image.low_padding[1], kTaps - 1 - image.low_padding[2]};
+    return Image{image.output, image.input, padding, image.output_start, image.input_start};
+  };
+  const PositionGrid tiles(problem.images, [&](const Image& given) {
+    const Image image = seen(given);
     return Spatial{image.output[0], ceil_div(image.output[1], kLines),
                    ceil_div(image.output[2], kPixels)};
   });
   workers.for_ranges(tiles.size(), 1, [&](Range range) {
     tiles.for_runs(range, [&](int64_t index, const Spatial& at, int64_t length) {
-      const Image image = problem.images[index];
+      const Image image = seen(problem.images[index]);
       const int64_t line = at[1] * kLines,
                     lines = std::min<int64_t>(kLines, image.output[1] - line);
       const int64_t row = line * kStride - image.low_padding[1];
@@ -108,16 +118,16 @@ void run(const ConvProblem<float>& problem, const Epilogue<float>& fused,
         const int64_t column = pixel * kStride - image.low_padding[2];
         const int64_t written = image.output_start + line * image.output[2] + pixel;
         tile.source =
-            uintptr_t(problem.x) +
+            uintptr_t(problem.source()) +
             uintptr_t(image.input_start + row * image.input[2] + column) * channels * sizeof(float);
         tile.columns = bits_inside(column, tile.kColumns, image.input[2]);
-        tile.target = problem.y + written * channels;
+        tile.target = problem.target() + written * channels;
         tile.count = std::min<int64_t>(kPixels, image.output[2] - pixel);
-        lines == kLines ? tile.template convolve<kLines>(problem.w, fused, channels)
-                        : tile.template convolve<1>(problem.w, fused, channels);
+        lines == kLines ? tile.template convolve<kLines>(kernel, tap_step, fused, channels)
+                        : tile.template convolve<1>(kernel, tap_step, fused, channels);
         for (int64_t i = 0; i < lines; ++i) {
           remaining.apply_in_place(
-              {problem.y, channels, written + i * image.output[2], tile.count, 1, {0, channels}});
+              {problem.target(), channels, written + i * image.output[2], tile.count, 1, {0, channels}});
         }
       }
     });
@@ -128,19 +138,16 @@ void run(const ConvProblem<float>& problem, const Epilogue<float>& fused,
 
 bool has_unrolled_kernel(const Layer& layer) {
   const int64_t taps = layer.window[2], stride = layer.strides[2];
-  return kRegisters == 32 && layer.direction == Direction::kForward && layer.rank == 2 &&
-         (taps == 3 || taps == 5) && layer.window[1] == taps && stride <= 2 &&
+  const bool slides = layer.direction == Direction::kForward ? stride <= 2
+                                                             : layer.is_input_grad() && stride == 1;
+  return slides && layer.rank == 2 && (taps == 3 || taps == 5) && layer.window[1] == taps &&
          layer.strides[1] == stride && layer.dilation == Spatial{1, 1, 1};
 }
 
 void run_unrolled_kernel(const ConvProblem<float>& problem, const Epilogue<float>& fused,
                          const Epilogue<float>& remaining, const Workers& workers) {
-  if (kRegisters == 32) {  // otherwise they are never called, so emit no code
-    constexpr decltype(&run<3, 1>) kByShape[2][2] = {{run<3, 1>, run<3, 2>},
-                                                     {run<5, 1>, run<5, 2>}};
-    kByShape[problem.layer.window[2] == 5][problem.layer.strides[2] == 2](problem, fused, remaining,
-                                                                          workers);
-  }
+  constexpr decltype(&run<3, 1>) kByShape[2][2] = {{run<3, 1>, run<3, 2>}, {run<5, 1>, run<5, 2>}};
+  kByShape[problem.layer.window[2] == 5][problem.layer.strides[2] == 2](problem, fused, remaining, workers);
 }
 
 }  // namespace jaxops::cpu

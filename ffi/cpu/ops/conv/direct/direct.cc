@@ -3,6 +3,7 @@
 #include "ffi/cpu/ops/conv/direct/direct.h"
 
 #include "ffi/cpu/ops/conv/direct/indirection.h"
+#include "ffi/cpu/ops/conv/direct/pointwise.h"
 #include "ffi/cpu/ops/conv/weight_packing.h"
 #include "ffi/cpu/runtime/partial_sums.h"
 
@@ -116,11 +117,13 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
           to += part.sources.size() * layout.depth_step;
         }
       });
-  const int64_t source_width = layer.source_channels(), target_width = layer.target_channels();
-  const bool in_place = whole && tiling.in_place, pointwise = whole && subconv.is_pointwise();
+  const int64_t target_width = layer.target_channels();
+  const bool in_place = whole && tiling.in_place;
   const Epilogue<T>& epilogue = problem.epilogue;
   const bool fuses_post_ops =
-      whole && subconv.has_contiguous_target() && !(in_place && epilogue.empty());
+      whole && subconv.has_contiguous_target();
+  const PostOps<T> all_post_ops(problem.target(), target_width, target_width, epilogue.bias,
+                                epilogue.residual, epilogue.activation);
 
   // A piece's first block is not prefetched, so a prepacked kernel is split into few pieces.
   const int64_t all = blocking.items(), few = std::min(all, std::max(2 * workers.count(), all / 8));
@@ -166,7 +169,7 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
       for (int64_t c = 0; c < chunks.size(); ++c) {
         const PatchChunk chunk = chunks[c];
         const ProductShape shape{height, targets.size(), chunk.depth()};
-        if (!pointwise && chunk.channels.begin == 0) patches.locate(runs, chunk);
+        if (chunk.channels.begin == 0) patches.locate(runs, chunk);
         for (int64_t group = groups.begin; group < groups.end; ++group) {
           const int64_t block = (group * blocking.targets.parts + target_part) * chunks.size() + c;
           const auto right =
@@ -174,34 +177,17 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
                           : RightMatrix<T>::packed(
                                 kernel.get(block, buffer.data(), prefetcher, shape.products()),
                                 shape.depth, shape.columns);
-          const PostOps<T> post_ops = PostOps<T>{problem.target(),
-                                                 epilogue.bias,
-                                                 epilogue.residual,
-                                                 target_width,
-                                                 group * group_targets + targets.end,
-                                                 epilogue.low(),
-                                                 epilogue.high()}
-                                          .from(rows.begin, group * group_targets + targets.begin);
-          const bool is_last_chunk = fuses_post_ops && c + 1 == chunks.size();
-          const auto multiply_by = [&, first = groups.begin](const auto& left) {
-            multiply(shape, left, right, sums + (group - first) * group_pitch, pitch, c > 0,
-                     &prefetcher, is_last_chunk ? &post_ops : nullptr);
-          };
-          const int64_t channel = group * group_sources + chunk.channels.begin;
-          const T* pixels = problem.source() + channel;
-          pointwise
-              ? multiply_by(LeftMatrix<T>{pixels + rows.begin * source_width, source_width, 1})
-              : multiply_by(patches.rows(chunk, channel));
+          const PostOps<T> post_ops =
+              all_post_ops.part(rows.begin, group * group_targets + targets.begin, targets.size());
+          const bool finishes = fuses_post_ops && c + 1 == chunks.size();
+          multiply(shape, patches.rows(chunk, group * group_sources + chunk.channels.begin), right,
+                   sums + (group - groups.begin) * group_pitch, pitch, c > 0, &prefetcher,
+                   finishes ? &post_ops : nullptr);
         }
       }
-      for (int64_t group = groups.begin; group < groups.end; ++group) {
+      for (int64_t group = groups.begin; group < groups.end && !fuses_post_ops; ++group) {
         const Range channels = targets.shifted(group * group_targets);
         const T* from = sums + (group - groups.begin) * group_pitch;
-        if (whole && subconv.has_contiguous_target()) {
-          epilogue.without_clamp().apply_in_place(
-              {problem.target(), target_width, rows.begin, rows.size(), 1, channels});
-          continue;
-        }
         for (const PixelRun& run : runs) {
           problem.epilogue.apply({problem.target(), target_width, run.target, run.length,
                                   subconv.target_step[2], channels},
@@ -337,6 +323,7 @@ void run_kernel_gradient(const ConvProblem<T>& problem, const Workers& workers) 
 template <typename T>
 std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
   if (layer.channels_first) return std::nullopt;
+  if (is_product(layer, layer.typical_images())) return estimate_product<T>(layer, workers);
   const double groups = double(layer.groups);
   const double vectors = groups * double(ceil_div(layer.group_targets(), kLanes<T>));
   return sum_over_subconvs(layer, [&](const Subconv& subconv, const Spatial& count) {
@@ -373,10 +360,7 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
           subconv.valid_fraction(0) * std::min(subconv.valid_fraction(1) + straddling, 1.0);
       work = product_work<T>(groups * blocks * chunks, double(rows) / blocks, layer.group_targets(),
                              valid * depth / chunks);
-      if (!subconv.is_pointwise()) {
-        work.add(tiling.chunks.locate_work(double(rows), runs + blocks),
-                 double(blocking.columns()));
-      }
+      work.add(tiling.chunks.locate_work(double(rows), runs + blocks), double(blocking.columns()));
       work.add(Cost::kCopy, !tiling.in_place * double(rows) * vectors);
       const double packings = layer.packed ? 0 : blocking.shares_kernel() ? 1 : blocks;
       work.add(layer.is_input_grad() ? Cost::kPackTransposed : Cost::kPack,
@@ -391,6 +375,7 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
 
 template <typename T>
 void run(const ConvProblem<T>& problem, const Workers& workers) {
+  if (is_product(problem.layer, problem.images)) return run_product(problem, workers);
   if (problem.layer.is_kernel_grad()) return run_kernel_gradient(problem, workers);
   for_subconvs<T>(problem, workers, [&](const std::vector<Subconv>& subconvs) {
     for (const Subconv& subconv : subconvs) {

@@ -1,6 +1,7 @@
 // Depth-first fusion of consecutive convolutions: they run on a band of image lines at a time, so
 // that the intermediate tensors stay in cache. That pays around a depthwise convolution, which is
-// otherwise memory-bound.
+// otherwise memory-bound. With too few lines to share between the workers, they run one after
+// another, each on all the workers.
 #include <cstring>
 #include <memory>
 
@@ -30,6 +31,8 @@ class Stage {
   }
 
   double cycles() const { return cycles_; }
+  int64_t output_lines() const { return call_.output[1]; }
+  int64_t input_size() const { return call_.x->shape.elements(); }
   int64_t input_line() const { return call_.input[2] * call_.input_channels; }
 
   // The most input lines that this many output lines read.
@@ -47,9 +50,7 @@ class Stage {
     if (lines.size() == 0) return;
     const Range inputs = inputs_of(lines);
     const int64_t width = call_.output_channels;
-    const Epilogue<float> epilogue{given_.bias.as<float>(),
-                                   given_.residual ? given_.residual->as<float>() + at : nullptr,
-                                   call_.activation};
+    const Epilogue<float> epilogue = epilogue_at(at);
     if (inputs.size() == 0) {
       zero(target, lines.size() * call_.output[2] * width);
       return epilogue.apply_in_place(
@@ -60,12 +61,25 @@ class Stage {
     layer.typical_input[1] = inputs.size();
     layer.typical_output[1] = lines.size();
     layer.typical_padding[1] = inputs.begin - origin(lines);
-    algorithm_.run(
-        {layer, layer.typical_images(), source, layout_.plain(given_.packed), target, epilogue, layout_.reordered(given_.packed), cached},
-        Workers());
+    convolve(layer, source, target, epilogue, cached, Workers());
+  }
+
+  void run_whole(float* source, float* target, const Workers& workers) const {
+    convolve(layer_, source, target, epilogue_at(0), {true, true}, workers.for_cost(cycles_));
   }
 
  private:
+  Epilogue<float> epilogue_at(int64_t at) const {
+    return {given_.bias.as<float>(), given_.residual ? given_.residual->as<float>() + at : nullptr,
+            call_.activation};
+  }
+  void convolve(const Layer& layer, float* source, float* target, const Epilogue<float>& epilogue,
+                CacheResidency cached, const Workers& workers) const {
+    algorithm_.run({layer, layer.typical_images(), source, layout_.plain(given_.packed), target,
+                    epilogue, layout_.reordered(given_.packed), cached},
+                   workers);
+  }
+
   int64_t origin(Range lines) const {
     return lines.begin * call_.strides[1] - call_.low_padding[1];
   }
@@ -117,21 +131,32 @@ class Chain {
     while (lines_ < height_ && band_bytes(lines_ + 1) <= budget) ++lines_;
     // Enough pixels to repay reading a kernel, in whole pairs of lines for the depthwise tiles.
     lines_ = std::min(round_up(std::max(lines_, ceil_div(16 * kTileRows, width_)), 2), height_);
+
+    constexpr int64_t kMinLinesPerPiece = 16;
+    const int64_t all = images_ * height_, count = workers_.count();
+    pieces_ = std::min(
+        all, count * std::clamp<int64_t>(all / count / kMinLinesPerPiece, 1, count > 1 ? 4 : 1));
+    // Stage by stage, each value between them is written and read once, beyond L2 if they are many.
+    const bool stays_in_l2 = whole_bytes() <= count * 2 * budget;
+    const double moves = (stays_in_l2 ? 1 : 8) * double(whole_bytes()) / kCacheLine;
+    const double piece_turns = double(ceil_div(pieces_, count));
+    by_stage_ = count > 1 && (cycles + moves) / double(count) < piece_turns * piece_cycles();
   }
 
-  int64_t workspace_bytes() const { return workers_.count() * band_bytes(lines_); }
+  int64_t workspace_bytes() const {
+    return by_stage_ ? whole_bytes() : workers_.count() * band_bytes(lines_);
+  }
 
   void run() const {
     for (const ChainStage& stage : call_.stages) PackedLayout::check_header(stage.packed);
-    // Each piece recomputes the halo above its first line, so there are few pieces.
-    constexpr int64_t kMinLinesPerPiece = 16;
-    const int64_t all = images_ * height_, count = workers_.count();
-    const int64_t pieces = std::min(
-        all, count * std::clamp<int64_t>(all / count / kMinLinesPerPiece, 1, count > 1 ? 4 : 1));
-    const ScratchBuffer<float> line_sums(call_.sums ? all : 0, channels_);
-    workers_.for_each(pieces, [&](int64_t piece) {
-      run_lines(Range{0, all}.part(piece, pieces, 2), line_sums.data());
-    });
+    const ScratchBuffer<float> line_sums(call_.sums ? images_ * height_ : 0, channels_);
+    if (by_stage_) {
+      run_stages(line_sums.data());
+    } else {
+      workers_.for_each(pieces_, [&](int64_t piece) {
+        run_lines(Range{0, images_ * height_}.part(piece, pieces_), line_sums.data());
+      });
+    }
     for (int64_t image = 0; call_.sums && image < images_; ++image) {
       add_rows(&line_sums[image * height_ * channels_], height_,
                call_.sums->as<float>() + image * channels_);
@@ -139,6 +164,52 @@ class Chain {
   }
 
  private:
+  // The cycles of the longest piece, which computes the lines above its own first one again.
+  double piece_cycles() const {
+    int64_t lines = ceil_div(images_ * height_, pieces_);
+    const int64_t whole_images = lines / height_;
+    lines %= height_;
+    double cycles = 0;
+    for (size_t i = stages_.size(); i-- > 0; lines = lines ? stages_[i].reach(lines) : 0) {
+      const double share = double(lines) / double(stages_[i].output_lines()) + double(whole_images);
+      cycles += stages_[i].cycles() * share / double(images_);
+    }
+    return cycles;
+  }
+
+  int64_t whole_size(size_t stage) const { return has_band(stage) ? stages_[stage].input_size() : 0; }
+  int64_t whole_bytes() const {
+    int64_t values = 0;
+    for (size_t i = 0; i < stages_.size(); ++i) values += whole_size(i);
+    return checked_product(values, sizeof(float));
+  }
+
+  void run_stages(float* line_sums) const {
+    std::deque<ScratchBuffer<float>> inputs;
+    for (size_t i = 0; i < stages_.size(); ++i) inputs.emplace_back(whole_size(i));
+    float *const x = call_.x->as<float>(), *const y = call_.y->as<float>();
+    const auto for_lines = [&](const Tensor& images, auto body) {
+      const int64_t line = images.shape[3] * images.shape[4];
+      workers_.for_cost(double(images.shape.elements()) / 2)
+          .for_ranges(images_ * images.shape[2], 1, [&](Range lines) {
+            for (int64_t i = lines.begin; i < lines.end; ++i) body(i, i * line);
+          });
+    };
+    if (call_.gate) {
+      for_lines(*call_.x, [&](int64_t line, int64_t at) {
+        apply_gate(line / call_.x->shape[2], x + at, &inputs[0][at], call_.x->shape[3]);
+      });
+    }
+    for (size_t i = 0; i < stages_.size(); ++i) {
+      stages_[i].run_whole(has_band(i) ? inputs[i].data() : x,
+                           i + 1 < stages_.size() ? inputs[i + 1].data() : y, workers_);
+    }
+    if (!call_.sums) return;
+    for_lines(*call_.y, [&](int64_t line, int64_t at) {
+      add_rows(y + at, width_, line_sums + line * channels_);
+    });
+  }
+
   // Without a gate, the first stage reads x where it lies.
   bool has_band(size_t stage) const { return stage > 0 || call_.gate; }
 
@@ -221,6 +292,8 @@ class Chain {
   std::vector<Stage> stages_;
   Workers workers_;
   int64_t images_, height_, width_, channels_;  // of y
+  int64_t pieces_;
+  bool by_stage_;
   int64_t lines_ = 1;                           // of y, in a band
 };
 

@@ -1,0 +1,147 @@
+// Chooses a product's orientation, block sizes and work items, and counts its work.
+#include "ffi/cpu/gemm/product.h"
+#include "ffi/cpu/vector/multiply_add.h"
+
+namespace jaxops::cpu {
+namespace {
+
+// An item with more rows would gain under 1% from packing the right matrix less often.
+constexpr int64_t kMaxItemRows = 1536;
+// Up to here the right matrix is used too little to repay packing it.
+constexpr int64_t kFewRows = kTileRows;
+// The rounding error grows with the number of chunks that are added in turn.
+constexpr int64_t kChunksPerSum = 256;
+
+// Rough cycles, beside 0.5 for a vector's multiply-add: to bring a vector of an operand into the
+// cache, to pack it, to add up a vector of partial sums, and to start an item.
+constexpr double kFetch = 2, kPack = 4, kAddUp = 10, kItem = 600;
+
+bool is_better_swapped(const ProductLayout& layout, int64_t lanes) {
+  if (layout.prepacked || layout.has_post_ops) return false;
+  // With so few rows, transposing the right matrix would take longer than the product.
+  if (layout.right.column != 1 && layout.shape.rows <= lanes && layout.shape.columns > lanes)
+    return true;
+  return layout.target.column != 1;
+}
+
+ProductLayout transposed(ProductLayout layout) {
+  std::swap(layout.shape.rows, layout.shape.columns);
+  const Strides left = layout.left;
+  layout.left = layout.right.transposed(), layout.right = left.transposed();
+  layout.target = layout.target.transposed();
+  return layout;
+}
+
+}  // namespace
+
+ProductBlocking::ProductBlocking(const ProductLayout& given, int64_t stored_bytes,
+                                 const Machine& machine, int64_t workers)
+    : value_bytes_(std::max<int64_t>(stored_bytes, 4)), converts_(stored_bytes != value_bytes_) {
+  const int64_t lanes = kVectorBytes / value_bytes_, panel = kTileVectors * lanes;
+  swapped = is_better_swapped(given, lanes);
+  layout = swapped ? transposed(given) : given;
+  const ProductShape& shape = layout.shape;
+  const bool whole_vectors = shape.columns % lanes == 0;
+  const bool streams_right = shape.rows <= kFewRows;
+  packs_right = !layout.prepacked && (converts_ || layout.right.column != 1 || !whole_vectors ||
+                                      (layout.right.row > 2 * panel && !streams_right));
+  packs_left = converts_ || (layout.left.column != 1 && (shape.columns > 3 * panel || kByLane));
+
+  // A block of the right matrix takes up to half of L2.
+  const int64_t block = machine.caches.l2 / 2 / value_bytes_;
+  chunk = std::clamp<int64_t>(block / 2 / panel, 16, 256);
+  // With few rows, fetching the right matrix is much of the work, and longer runs come faster.
+  if (packs_right && layout.right.column == 1 && shape.rows <= 4 * kBandRows)
+    chunk = std::min<int64_t>(chunk, 96);
+  // Where it lies, a matrix is read along as many of its lines at once as a chunk is deep.
+  if (!packs_left && layout.left.column != 1) chunk = std::min<int64_t>(chunk, 128);
+  if (!packs_right && !layout.prepacked && layout.right.row > 2 * panel) chunk = 16;
+  const int64_t deepest = Split::at_most(shape.depth, chunk, lanes).largest();
+  stages = converts_ || layout.target.column != 1 || (!whole_vectors && shape.depth > deepest);
+  // With 16 registers, prefetching takes a few percent, which only a large operand repays.
+  const auto prefetches = [&](int64_t values) {
+    return kRegisters > 16 || values * stored_bytes > 8 * machine.caches.l2;
+  };
+  prefetches_left = prefetches(shape.rows * shape.depth);
+  prefetches_right = !layout.prepacked && prefetches(shape.depth * shape.columns);
+
+  columns = Split::at_most(shape.columns, block / deepest, panel);
+  const int64_t staged_rows = std::max<int64_t>(block / columns.largest(), kBandRows);
+  rows = Split::at_most(shape.rows, stages ? std::min(staged_rows, kMaxItemRows) : kMaxItemRows,
+                        kTileRows);
+  depth = {shape.depth, 1, lanes};
+  divide(workers);
+}
+
+// Tries finer cuts along each axis, and keeps the one that would end soonest.
+void ProductBlocking::divide(int64_t workers) {
+  const ProductShape& shape = layout.shape;
+  const double lanes = double(kVectorBytes / value_bytes_);
+  const bool is_dense = layout.target.column == 1 && layout.target.row == shape.columns;
+  const bool splits_depth = layout.count == 1 && is_dense && !layout.has_post_ops && !converts_;
+  if (splits_depth) depth.parts = ceil_div(shape.depth, kChunksPerSum * 128);
+  if (workers == 1) return;
+
+  const auto cycles = [&](const Split& m, const Split& n, const Split& k) {
+    const double height = double(m.largest()), vectors = std::ceil(double(n.largest()) / lanes);
+    const double right = vectors * (kFetch + packs_right * kPack);
+    const double left = height / lanes * (kFetch + packs_left * kPack);
+    const double item = double(k.largest()) * (0.5 * height * vectors + right + left) +
+                        2 * height * vectors + kItem;
+    const double partial = double((k.parts - 1) * shape.rows * shape.columns) / lanes;
+    // Cores differ in speed, so the last item ends a little after the others.
+    const int64_t turns = ceil_div(layout.count * m.parts * n.parts * k.parts, workers);
+    return item * (double(turns) + 0.15) + kAddUp * partial / double(workers) +
+           (k.parts > 1) * 8 * kItem;
+  };
+  const auto for_cuts = [&](Split split, int64_t least, int64_t most, auto body) {
+    most = std::max(std::min(most, split.size / least), split.parts);
+    for (; split.parts <= most; ++split.parts) {
+      body(split);
+      // Among many parts, only those counts are tried that the workers can share evenly.
+      if (split.parts >= 16) split.parts = round_up(split.parts + 1, std::max<int64_t>(workers / 4, 2)) - 1;
+    }
+  };
+  const int64_t enough = ceil_div(8 * workers, layout.count);
+  double best = std::numeric_limits<double>::infinity();
+  const Split coarse_rows = rows, coarse_columns = columns;
+  for_cuts(depth, 128, splits_depth ? enough + depth.parts : 1, [&](const Split& k) {
+    for_cuts(coarse_columns, coarse_columns.multiple, enough / k.parts + coarse_columns.parts, [&](const Split& n) {
+      for_cuts(coarse_rows, kTileRows, enough / k.parts / n.parts + coarse_rows.parts, [&](const Split& m) {
+        if (const double time = cycles(m, n, k); time < best)
+          best = time, rows = m, columns = n, depth = k;
+      });
+    });
+  });
+}
+
+int64_t ProductBlocking::workspace_bytes(int64_t workers) const {
+  const int64_t deepest = std::min(chunk, depth.largest());
+  const int64_t own = packs_left * kBandRows * deepest +
+                      (packs_right * deepest + stages * rows.largest()) * columns.largest();
+  const int64_t partial = (depth.parts - 1) * layout.shape.rows * layout.shape.columns;
+  return (std::min(workers, items()) * own + partial) * value_bytes_;
+}
+
+Work ProductBlocking::work() const {
+  const ProductShape& shape = layout.shape;
+  const int64_t lanes = kVectorBytes / value_bytes_;
+  const double chunks = double(depth.parts * ceil_div(depth.largest(), chunk));
+  const double bands = double(rows.parts * ceil_div(rows.largest(), kBandRows));
+  const double vectors = double(ceil_div(shape.columns, lanes));
+  Work one = product_work<float>(bands * chunks, double(shape.rows) / bands,
+                                 int64_t(vectors) * kLanes<float>, double(shape.depth) / chunks);
+  const auto packing = [](const Strides& of) {
+    return of.column == 1 ? Cost::kPack : Cost::kPackTransposed;
+  };
+  one.add(packing(layout.right), packs_right * double(rows.parts * shape.depth) * vectors);
+  one.add(packing(layout.left),
+          packs_left * double(columns.parts * shape.rows) * double(shape.depth) / double(lanes));
+  one.add(Cost::kPack, double((depth.parts - 1) * shape.rows) * vectors);
+  one.add(Cost::kPass, 1);
+  Work all;
+  all.add(one, double(layout.count));
+  return all;
+}
+
+}  // namespace jaxops::cpu

@@ -1,0 +1,46 @@
+// A 1x1 convolution, in each direction, as one plain matrix product.
+#pragma once
+
+#include "ffi/cpu/gemm/product.h"
+#include "ffi/cpu/ops/conv/algorithm.h"
+
+namespace jaxops::cpu {
+
+// Whether each pixel of y comes from the same pixel of x, and from all its channels.
+inline bool is_product(const Layer& layer, const ImageList& images) {
+  return layer.taps() == 1 && layer.groups == 1 && layer.unit_strides() && images.aligned();
+}
+
+template <typename T>
+ProductBlocking block_product(const Layer& layer, int64_t pixels, bool prepacked, int64_t workers) {
+  const int64_t inputs = layer.input_channels, outputs = layer.output_channels;
+  const Strides x{inputs, 1}, w{outputs, 1}, y{outputs, 1};
+  const ProductLayout layout =
+      layer.is_kernel_grad()  ? ProductLayout{{inputs, outputs, pixels}, x.transposed(), y, w}
+      : layer.is_input_grad() ? ProductLayout{{pixels, inputs, outputs}, y, w.transposed(), x}
+                              : ProductLayout{{pixels, outputs, inputs}, x, w, y, 1, prepacked, true};
+  return {layout, sizeof(T), layer.machine, workers};
+}
+
+template <typename T>
+Estimate estimate_product(const Layer& layer, int64_t workers) {
+  const int64_t pixels = std::max<int64_t>(int64_t(layer.output_pixels()), 1);
+  const ProductBlocking blocking = block_product<T>(layer, pixels, layer.packed, workers);
+  return {blocking.work(), blocking.workspace_bytes(workers), blocking.items()};
+}
+
+template <typename T>
+void run_product(const ConvProblem<T>& problem, const Workers& workers) {
+  const Layer& layer = problem.layer;
+  const auto& [bias, residual, activation] = problem.epilogue;
+  const T* const kernel = problem.packed ? problem.packed : problem.w;
+  const auto operands =
+      layer.is_kernel_grad()
+          ? ProductOperands<T>{problem.x, problem.y, problem.w}
+          : ProductOperands<T>{problem.source(), kernel, problem.target(), bias, residual, activation};
+  run_products<T>(
+      block_product<T>(layer, problem.images.output_pixels(), problem.packed, workers.count()),
+      [&](int64_t) { return operands; }, workers);
+}
+
+}  // namespace jaxops::cpu
