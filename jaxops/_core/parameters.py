@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 
@@ -174,3 +174,15 @@ class TopK:
     ks: tuple[int, ...]
     input: Bounds
     output_capacity: int
+
+
+class ProductLabels(NamedTuple):
+    """Each axis of a batched product's arrays, named as in an einsum.
+
+    0 is the rows, 1 the columns and 2 the summed axis; the others are batch axes. An operand that
+    lacks a batch axis is repeated along it. No array ends in one.
+    """
+
+    left: tuple[int, ...]
+    right: tuple[int, ...]
+    result: tuple[int, ...]

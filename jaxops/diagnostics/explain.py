@@ -28,6 +28,7 @@ from jaxops.dropin.freezing.program import frozen_p
 from jaxops.dropin.fusion.fuse import FUSION
 from jaxops.primitives.conv import conv_p
 from jaxops.primitives.fused_loop import fused_loop_p
+from jaxops.primitives.matmul import matmul_p
 from jaxops.primitives.resample import resample_p
 
 # They are listed even if XLA runs them.
@@ -104,7 +105,7 @@ class _Explainer:
         if getattr(equation.params.get("geometry"), "transposed", False):
             op, direction = "conv_transpose", _TRANSPOSED.get(direction, direction)
         is_backward = "transpose(" in str(equation.source_info.name_stack)
-        if is_backward and equation.primitive in (fused_loop_p, resample_p):
+        if is_backward and equation.primitive in (fused_loop_p, matmul_p, resample_p):
             direction = "gradient"
         plan = self._plan(declaration, equation)
         layer = layers.layer_of(equation)

@@ -89,6 +89,14 @@ def is_large_product(rows: int, inputs: int, outputs: int) -> bool:
     return rows >= 64 and min(inputs, outputs) >= 16 and rows * inputs * outputs >= 2**20
 
 
+def check_batched_product(count: int, rows: int, columns: int, depth: int) -> None:
+    """For `count` products, each of which reorders a matrix of its own."""
+    require(min(rows, columns) >= 4, "it is nearly a matrix times a vector, which XLA runs as fast")
+    require(depth >= 16, "it sums so few terms that XLA runs it as fast")
+    each = rows * columns * depth
+    require(each >= MIN_WORK and count * each >= 2**20, TOO_SMALL)
+
+
 def is_sparse(matrix: np.ndarray, channels: int) -> bool:
     """Whether skipping its zeros, on vectors of channels, is faster than XLA's whole product."""
     skipping = int(np.count_nonzero(matrix)) * -(-channels // 8)

@@ -18,6 +18,7 @@ from jaxops.dropin.rules import (
     dense,
     epilogue,
     layout,
+    matmul,
     padding,
     pooling,
     resize,
@@ -49,6 +50,8 @@ def inline(function: Function) -> Function:
 
 def passes(devices: int) -> dict[str, Callable[[Function], Function]]:
     """They follow `inline`."""
+    # Devices could not share such a product out along the axes that XLA would.
+    on_one_device = [matmul.matmul] if devices == 1 else []
     return {
         "padding": Pass(padding.pad_before_conv, padding.crop_after_conv),
         "products": Pass(convolution.convolution, dense.dense),
@@ -61,6 +64,7 @@ def passes(devices: int) -> dict[str, Callable[[Function], Function]]:
             resize.resize_by_gather,
             resize.resize_by_scatter,
         ),
+        "other products": Pass(*on_one_device),
         "epilogues": Pass(epilogue.epilogue),
         "fusion": functools.partial(fuse, devices=devices),
     }

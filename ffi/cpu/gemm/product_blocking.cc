@@ -55,7 +55,7 @@ ProductBlocking::ProductBlocking(const ProductLayout& given, int64_t stored_byte
     chunk = std::min<int64_t>(chunk, 96);
   // Where it lies, a matrix is read along as many of its lines at once as a chunk is deep.
   if (!packs_left && layout.left.column != 1) chunk = std::min<int64_t>(chunk, 128);
-  if (!packs_right && !layout.prepacked && layout.right.row > 2 * panel) chunk = 16;
+  if (!packs_right && !layout.prepacked && layout.right.row > 2 * panel) chunk = std::max<int64_t>(lanes, 8);
   const int64_t deepest = Split::at_most(shape.depth, chunk, lanes).largest();
   stages = converts_ || layout.target.column != 1 || (!whole_vectors && shape.depth > deepest);
   // With 16 registers, prefetching takes a few percent, which only a large operand repays.

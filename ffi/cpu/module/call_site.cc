@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <sstream>
 
 #include "ffi/cpu/module/pages.h"
 #include "ffi/cpu/module/records.h"
@@ -52,10 +53,16 @@ class PlannedCall {
   }
 
   void simulate() {
+    if (description_.empty()) {
+      std::ostringstream text;
+      text << target_ << ' ' << plan_.kernel;
+      for (const Tensor& operand : call_.operands) text << ' ' << operand.shape;
+      description_ = text.str();
+    }
     const auto start = std::chrono::steady_clock::now();
     plan_.run();
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    records().simulated(target_, call_, plan_, taken.count(), simulation_.take_seconds_saved());
+    records().simulated({description_, taken.count(), taken.count() - simulation_.take_seconds_saved(), plan_.workspace_bytes});
   }
 
   const std::string& target_;
@@ -64,6 +71,7 @@ class PlannedCall {
   const std::shared_ptr<const Settings> settings_ = current_settings();
   ffi::ThreadPool* pool_ = nullptr;
   Simulation simulation_;
+  std::string description_;
   const Workers::Loop run_loop_ = [this](int64_t items, int64_t threads, const auto& item) {
     if (settings_->simulate) return simulation_.run(items, threads, item);
     run_on_team(items, threads, item, [this](auto task) { pool_->Schedule(std::move(task)); });

@@ -4,13 +4,10 @@
 #include <atomic>
 #include <map>
 #include <mutex>
-#include <sstream>
 #include <string>
 #include <tuple>
 #include <utility>
 #include <vector>
-
-#include "ffi/cpu/runtime/op.h"
 
 namespace jaxops::cpu {
 
@@ -27,13 +24,9 @@ class Records {
     return runs_.try_emplace({target, kernel}, 0).first->second;
   }
 
-  void simulated(const std::string& target, const Call& call, const Plan& plan, double seconds,
-                 double saved) {
-    std::ostringstream text;
-    text << target << ' ' << plan.kernel;
-    for (const Tensor& operand : call.operands) text << ' ' << operand.shape;
+  void simulated(SimulatedCall call) {
     const std::lock_guard<std::mutex> lock(mutex_);
-    simulated_.emplace_back(text.str(), seconds, seconds - saved, plan.workspace_bytes);
+    simulated_.push_back(std::move(call));
   }
 
   int64_t plans() const { return plans_; }
