@@ -32,7 +32,7 @@ if(NOT TARGET jaxops_onednn)
 endif()
 
 # These use no vectors, so they are compiled once. One that includes simd.h fails to compile.
-set(plain "/ffi/cpu/(runtime/.*|batch/.*|onednn/primitive|ops/(norm/chunks|real_rows|var_im2col))\\.cc$")
+set(plain "/ffi/cpu/(runtime/.*|batch/.*|onednn/primitive|ops/(fused_loop/schedule|norm/chunks|real_rows|var_im2col))\\.cc$")
 set(plain_sources ${vector_sources})
 list(FILTER plain_sources INCLUDE REGEX "${plain}")
 list(FILTER vector_sources EXCLUDE REGEX "${plain}")

@@ -32,10 +32,10 @@ struct RaggedShape {
 // The operands that give each image's size, one for each spatial axis. The arrays are in
 // `Spatial`'s order, and are plain ones so that device code can index them.
 struct RaggedSizes {
-  int64_t rank;             // 1 to 3
-  int64_t images;           // in each member
-  const int32_t* sizes[3];  // (members, images); null along a trivial axis
-  int64_t max_size[3];      // kMaxExtent if there is no bound
+  int64_t rank;                    // 1 to 3
+  int64_t images;                  // in each member
+  const int32_t* sizes[3];         // (members, images); null along a trivial axis
+  int64_t max_size[3];             // kMaxExtent if there is no bound
   const Tensor* operands[3] = {};  // of `sizes`, for the CPU, whose plans outlive the buffers
 
   // The bound attribute has an entry for each axis, which is -1 if that axis is unbounded.

@@ -92,8 +92,9 @@ inline Call describe_call(ffi::RemainingArgs operands, ffi::RemainingRets result
 inline void attach_buffers(Call& call, ffi::RemainingArgs operands, ffi::RemainingRets results) {
   for_buffers(call, operands, results, [](Tensor& tensor, const ffi::AnyBuffer& buffer) {
     const auto dimensions = buffer.dimensions();
-    require(std::equal(dimensions.begin(), dimensions.end(), tensor.shape.begin(), tensor.shape.end()),
-            "a buffer no longer has the shape ", tensor.shape, " for which the call was planned");
+    require(
+        std::equal(dimensions.begin(), dimensions.end(), tensor.shape.begin(), tensor.shape.end()),
+        "a buffer no longer has the shape ", tensor.shape, " for which the call was planned");
     tensor.data = buffer.untyped_data();
   });
 }

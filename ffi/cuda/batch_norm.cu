@@ -13,7 +13,8 @@ Batch batch_of(const NormCall& call) {
   require(call.rows <= kMaxExtent, "x has ", call.rows, " rows, more than the CUDA kernels' ",
           kMaxExtent, "; pass implementation='xla'");
   if (!call.is_ragged()) return Batch::dense(members, {1, 1, call.rows}, {1, 1, 1});
-  const RaggedSizes counts{1, call.images, {nullptr, nullptr, call.real_rows->as<int32_t>()}, {1, 1, kMaxExtent}};
+  const RaggedSizes counts{
+      1, call.images, {nullptr, nullptr, call.real_rows->as<int32_t>()}, {1, 1, kMaxExtent}};
   return Batch::to_points({"x", members, call.rows, call.channels}, counts, call.images);
 }
 

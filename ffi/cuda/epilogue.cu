@@ -68,8 +68,12 @@ Plan plan_gradient(const Call& ffi_call, const Settings&) {
   if (call.members == 0 || call.channels == 0) return nothing_to_do();
   const int64_t lanes = pack_size(call.type);
   const auto data = [](const Tensor* tensor) { return tensor ? tensor->data : nullptr; };
-  const BiasGradArrays arrays{call.rows, call.channels, data(call.dy), data(call.saved),
-                              static_cast<const int32_t*>(data(call.real_rows)), data(call.dz)};
+  const BiasGradArrays arrays{call.rows,
+                              call.channels,
+                              data(call.dy),
+                              data(call.saved),
+                              static_cast<const int32_t*>(data(call.real_rows)),
+                              data(call.dz)};
   const bool packed = call.channels % lanes == 0 && aligned(arrays.dy, arrays.saved, arrays.dz);
   const int64_t packs = packed ? call.channels / lanes : call.channels;
   BiasGradTiling tiling;
@@ -84,8 +88,8 @@ Plan plan_gradient(const Call& ffi_call, const Settings&) {
     with_packs(call.type, packed, [&](auto zero, auto width) {
       using T = decltype(zero);
       constexpr int N = decltype(width)::value;
-      launch(device, slope_and_sum<T, N>, column_grid<T, N>(blocks), arrays, tiling, call.activation,
-             partials);
+      launch(device, slope_and_sum<T, N>, column_grid<T, N>(blocks), arrays, tiling,
+             call.activation, partials);
     });
     sum_partials(device, call.type, partials, call.dbias->data, call.members, tiling.splits,
                  call.channels);

@@ -31,9 +31,12 @@ class Operation(enum.IntEnum):
     ERF = 21
     ERFC = 22
     WHERE_LESS = 23  # c if a < b else d
+    ROW_SUM = 24  # of the whole row, for each of its values
+    ROW_MAX = 25
 
 
-MAX_VALUES = MAX_RAGGED_COLUMNS = 4096
+REDUCTIONS = Operation.ROW_SUM, Operation.ROW_MAX
+MAX_VALUES = MAX_RAGGED_COLUMNS = MAX_REDUCED_COLUMNS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +46,8 @@ class Program:
     Attributes:
       constants: the bits of float32 numbers, as int32, which tell -0 from 0 and compare NaN equal.
       steps: each is an operation and the values that it takes.
-      outputs: the value that each result stores or sums.
+      outputs: the value that each result stores or sums. A reduction's result with one column has
+        each row's value.
     """
 
     constants: tuple[int, ...]
@@ -59,9 +63,10 @@ class FusedLoop:
       size: the rows and the columns.
       shared: for each operand, whether one slice of it serves all.
       results: each result's rows and columns, which are 1 where it is summed.
-      aliases: pairs of an operand and the result that may overwrite it. Stored exports have them.
+      aliases: pairs of an operand and the result that may overwrite it.
       ragged: whether a last operand has each image's number of rows. The images, and then the
         spare rows, are the slices, and only arrays without rows have an entry for each.
+      slices: if not 0, the slices of a whole array. The aliased ones may then have any shape.
     """
 
     program: Program
@@ -70,3 +75,4 @@ class FusedLoop:
     results: tuple[tuple[int, int], ...]
     aliases: tuple[tuple[int, int], ...] = ()
     ragged: bool = False
+    slices: int = 0

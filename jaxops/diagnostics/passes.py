@@ -30,6 +30,8 @@ def show_passes(f: Callable[..., Any], *args: Any) -> None:
         for e in function.equations:
             operands = " ".join(map(name, e.invars))
             lines.append(f"{' '.join(map(typed, e.outvars))} = {e.primitive.name} {operands}")
+            if aliases := getattr(e.params.get("loop"), "aliases", ()):
+                lines[-1] += f", overwriting {' '.join(name(e.invars[i]) for i, _ in aliases)}"
         return [*lines, f"results {' '.join(map(name, function.results))}"]
 
     function = Function.of(jax.make_jaxpr(accelerate(f))(*args).jaxpr)

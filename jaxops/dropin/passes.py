@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 from jaxops._graph.canonical import canonical
 from jaxops._graph.function import Function
-from jaxops._graph.rewriting import Pass
+from jaxops._graph.rewriting import Pass, Rule
 from jaxops._graph.tagging import is_accelerated
 from jaxops._jax.core import Jaxpr, JaxprEqn
 from jaxops._jax.equations import CALLS, CHECKPOINTS, body_of, has_own_placement
 from jaxops.dropin.fusion.fuse import fuse
 from jaxops.dropin.fusion.gaussian import is_gaussian
+from jaxops.dropin.fusion.in_place import write_in_place
 from jaxops.dropin.rules import (
     centred_sum,
     clamp_mask,
@@ -50,8 +51,11 @@ def inline(function: Function) -> Function:
 
 def passes(devices: int) -> dict[str, Callable[[Function], Function]]:
     """They follow `inline`."""
-    # Devices could not share such a product out along the axes that XLA would.
-    on_one_device = [matmul.matmul] if devices == 1 else []
+
+    def on_one_device(rule: Rule) -> Pass:
+        """For calls that devices could not share out along the axes that XLA would."""
+        return Pass(rule) if devices == 1 else Pass()
+
     return {
         "padding": Pass(padding.pad_before_conv, padding.crop_after_conv),
         "products": Pass(convolution.convolution, dense.dense),
@@ -64,7 +68,8 @@ def passes(devices: int) -> dict[str, Callable[[Function], Function]]:
             resize.resize_by_gather,
             resize.resize_by_scatter,
         ),
-        "other products": Pass(*on_one_device),
+        "other_products": on_one_device(matmul.matmul),
         "epilogues": Pass(epilogue.epilogue),
         "fusion": functools.partial(fuse, devices=devices),
+        "in_place": on_one_device(write_in_place),
     }

@@ -14,14 +14,18 @@ from jaxops.reference import fused_loop as reference
 def _results(*operands: ShapedArray, loop: FusedLoop) -> list[tuple[int, ...]]:
     if loop.ragged:
         slices = operands[-1].shape[1] + 1
-        return [(1, slices if rows == 1 else 1, rows, columns) for rows, columns in loop.results]
-    leading = operands[loop.shared.index(False)].shape[:2]
-    return [(*leading, *kept) for kept in loop.results]
+        shapes = [(1, slices if rows == 1 else 1, rows, columns) for rows, columns in loop.results]
+    else:
+        leading = (1, loop.slices) if loop.slices else operands[loop.shared.index(False)].shape[:2]
+        shapes = [(*leading, *kept) for kept in loop.results]
+    for operand, result in loop.aliases:
+        shapes[result] = operands[operand].shape
+    return shapes
 
 
 def _roles(loop: FusedLoop) -> Roles:
-    if loop.ragged:
-        return [WHOLE] * (len(loop.shared) + 1), [WHOLE] * len(loop.results)
+    if loop.ragged or loop.slices:
+        return [WHOLE] * (len(loop.shared) + loop.ragged), [WHOLE] * len(loop.results)
     return [WHOLE if shared else BATCH for shared in loop.shared], [BATCH] * len(loop.results)
 
 
@@ -37,6 +41,8 @@ fused_loop_p = declare(
         "steps": [n for operation, inputs in loop.program.steps for n in (operation, *inputs)],
         "outputs": loop.program.outputs,
         "ragged": loop.ragged,
+        "slices": loop.slices,
+        "aliases": [index for pair in loop.aliases for index in pair],
     },
     aliases=lambda loop: dict(loop.aliases),
 )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import pixels
-from jaxops._core.programs import FusedLoop, Operation
+from jaxops._core.programs import REDUCTIONS, FusedLoop, Operation
 
 _FUNCTIONS: dict[Operation, Callable[..., jax.Array]] = {
     Operation.ADD: jnp.add,
@@ -34,6 +34,8 @@ _FUNCTIONS: dict[Operation, Callable[..., jax.Array]] = {
     Operation.ERF: jax.lax.erf,
     Operation.ERFC: jax.lax.erfc,
     Operation.WHERE_LESS: lambda a, b, c, d: jnp.where(a < b, c, d),
+    Operation.ROW_SUM: lambda a: a.sum(2, keepdims=True),
+    Operation.ROW_MAX: lambda a: a.max(2, keepdims=True),
 }
 
 
@@ -42,15 +44,22 @@ def _outputs(operands: Sequence[jax.Array], loop: FusedLoop) -> list[jax.Array]:
     shape = (max(map(len, operands)), *loop.size)
     constants = np.array(loop.program.constants, np.int32).view(np.float32)
     values = [jnp.broadcast_to(value, shape) for value in (*operands, *constants)]
+    reduced = {}
     for operation, inputs in loop.program.steps:
-        values.append(_FUNCTIONS[operation](*(values[i] for i in inputs)).astype(jnp.float32))
-    return [
-        values[output].sum(2, keepdims=True) if columns == 1 else values[output]
-        for output, (_, columns) in zip(loop.program.outputs, loop.results, strict=True)
-    ]
+        value = _FUNCTIONS[operation](*(values[i] for i in inputs)).astype(jnp.float32)
+        if operation in REDUCTIONS:
+            reduced[len(values)] = value
+        values.append(jnp.broadcast_to(value, shape))
+
+    def output(value: int, kept: tuple[int, int]) -> jax.Array:
+        if value in reduced and kept == (loop.size[0], 1):
+            return reduced[value]
+        return values[value].sum(2, keepdims=True) if kept[1] == 1 else values[value]
+
+    return list(map(output, loop.program.outputs, loop.results))
 
 
-def forward(*operands: jax.Array, loop: FusedLoop) -> list[jax.Array]:
+def _results(operands: Sequence[jax.Array], loop: FusedLoop) -> list[jax.Array]:
     if loop.ragged:
         *arrays, areas = operands
         image = pixels.locate([areas], loop.size[0]).image
@@ -65,3 +74,12 @@ def forward(*operands: jax.Array, loop: FusedLoop) -> list[jax.Array]:
 
     pairs = zip(outputs, loop.results, strict=True)
     return [sum_rows(y) if rows == 1 else y for y, (rows, _) in pairs]
+
+
+def forward(*operands: jax.Array, loop: FusedLoop) -> list[jax.Array]:
+    aliases = dict(loop.aliases)
+    whole = [x.reshape(-1, *loop.size) if i in aliases else x for i, x in enumerate(operands)]
+    results = _results(whole, loop)
+    for operand, result in loop.aliases:
+        results[result] = results[result].reshape(operands[operand].shape)
+    return results

@@ -86,6 +86,16 @@ def with_branches_lost(function, *_):
     return dataclasses.replace(function, equations=list(map(with_one_branch, function.equations)))
 
 
+def reading_before_the_overwrite(function):
+    """What a loop writes in place is read too early, when the memory still holds the operand."""
+    stale, changed = {}, []
+    for equation in function.equations:
+        changed.append(equation.replace(invars=[stale.get(id(a), a) for a in equation.invars]))
+        if loop := equation.params.get("loop"):
+            stale |= {id(equation.outvars[j]): equation.invars[i] for i, j in loop.aliases}
+    return dataclasses.replace(function, equations=changed)
+
+
 def with_spoiled_constants(patch):
     def fold(function):
         given, folded = set(function.weights), constants.fold_constants(function)
@@ -124,6 +134,11 @@ FAULTS = {
     ),
     "epilogue": ("accelerate", 1278, in_rules("epilogue")),
     "fusion": ("accelerate", 935, in_fused_loops),
+    "in_place": (
+        "accelerate",
+        463,
+        wrapping(passes, "passes", lambda usual, _: usual | {"last": reading_before_the_overwrite}),
+    ),
     "own_layers": ("freeze", 802, in_rules("decompose")),
     "frozen_inlining": ("freeze", 568, wrapping(variant, "_inline", with_branches_lost)),
     "affine": ("freeze", 859, in_rules("fold_scale_and_shift")),

@@ -6,7 +6,7 @@ import pytest
 import scipy.special
 
 from jaxops import _cpu
-from jaxops._core.programs import FusedLoop, Operation, Program
+from jaxops._core.programs import REDUCTIONS, FusedLoop, Operation, Program
 from jaxops._framework.factory import call
 from jaxops.primitives.fused_loop import fused_loop_p
 from tests.support import cpu_settings, kernel_runs
@@ -61,17 +61,18 @@ def on_every_kernel(loop, operands):
 
 @np.errstate(all="ignore")
 def test_each_operation_on_every_kind_of_value(rng):
+    assert {*ORACLES, *REDUCTIONS} == set(Operation)
     wide = rng.standard_normal(4000) * 10.0 ** rng.uniform(-4, 1.5, 4000)
     pairs = np.meshgrid(SPECIAL, SPECIAL)
     columns = [np.concatenate([rng.permutation(wide), pairs[i % 2].ravel()]) for i in range(4)]
     operands = [column.astype(np.float32)[None, None] for column in columns]
     operands[2] = np.abs(operands[2]) * np.sign(operands[0] * operands[1])  # so no sum cancels
-    steps = tuple((operation, tuple(range(ORACLES[operation][0]))) for operation in Operation)
+    steps = tuple((operation, tuple(range(ORACLES[operation][0]))) for operation in ORACLES)
     program, size = Program((), steps, tuple(range(4, 4 + len(steps)))), operands[0].shape[1:]
     for results in on_every_kernel(
         FusedLoop(program, size, (False,) * 4, (size,) * len(steps)), operands
     ):
-        for operation, found in zip(Operation, results, strict=True):
+        for operation, found in zip(ORACLES, results, strict=True):
             count, oracle = ORACLES[operation]
             expected = oracle(*(a.astype(float) for a in operands[:count])).astype(np.float32)
             # Squaring erfc's argument costs a digit in its tail.

@@ -116,8 +116,7 @@ struct EpilogueGradCall {
       dz = &call.results[1].expect("dz", type, shape);
     }
     if (ragged) {
-      real_rows =
-          &call.operands.back().expect("rows", DataType::kInt32, shape.first(leading));
+      real_rows = &call.operands.back().expect("rows", DataType::kInt32, shape.first(leading));
     }
   }
 };

@@ -62,7 +62,8 @@ struct ConvChainCall {
       if (last && adds) restated.operands.push_back(call.operands.back());
       restated.attributes.set("bias", int64_t(1));
       restated.attributes.set("residual", int64_t(last && adds));
-      stages.emplace_back(std::move(restated), own[0], own[1], last && adds ? &call.operands.back() : nullptr);
+      stages.emplace_back(std::move(restated), own[0], own[1],
+                          last && adds ? &call.operands.back() : nullptr);
     }
     if (call.results.size() > 1) sums = &call.results[1].expect("the sums", x->type, by_image(*y));
   }

@@ -3,6 +3,12 @@
 // The loop runs over (*slices, rows, columns). An operand has 1 for an axis along which it is
 // broadcast, and a result has 1 for the rows or the columns if it is summed along them.
 //
+// RowSum and RowMax give every value of a row the row's sum or maximum. A result of such a step
+// that has rows but no columns holds that value, and not its sum along the row.
+//
+// If `slices` is not 0, it counts a whole array's slices, and `aliases` has pairs of an operand and
+// a result. Those are whole arrays, in any shape.
+//
 // In a ragged loop each image is a slice, and the spare rows are one more. The last operand has
 // each image's number of rows. Only arrays without rows then have an entry for each slice.
 #pragma once
@@ -22,7 +28,7 @@ namespace jaxops {
   X(Add, 2) X(Subtract, 2) X(Multiply, 2) X(Divide, 2) X(MultiplyAdd, 3) X(Maximum, 2) \
   X(Minimum, 2) X(Less, 2) X(LessEqual, 2) X(Equal, 2) X(NotEqual, 2) X(Where, 3) X(Negative, 1) \
   X(Abs, 1) X(Sqrt, 1) X(Exp, 1) X(Expm1, 1) X(Log, 1) X(Log1p, 1) X(Tanh, 1) X(Logistic, 1) \
-  X(Erf, 1) X(Erfc, 1) X(WhereLess, 4)
+  X(Erf, 1) X(Erfc, 1) X(WhereLess, 4) X(RowSum, 1) X(RowMax, 1)
 // clang-format on
 
 struct FusedLoopCall {
@@ -33,21 +39,29 @@ struct FusedLoopCall {
 #undef JAXOPS_STEP_NAME
 #undef JAXOPS_STEP_INPUTS
   static constexpr int kMaxInputs = 4;
-  static constexpr int64_t kMaxValues = 4096, kMaxRaggedColumns = 4096;
+  static constexpr int64_t kMaxValues = 4096, kMaxRaggedColumns = 4096, kMaxReducedColumns = 4096;
+
+  // Whether it takes tens of instructions.
+  static constexpr bool is_function(Operation operation) {
+    return kExp <= operation && operation <= kErfc;
+  }
 
   // Values are numbered: the operands, the constants, then each step's result.
   struct LoopStep {
     Operation operation;
     std::array<int, kMaxInputs> inputs;  // unused ones repeat the first
+
+    constexpr bool reduces() const { return operation == kRowSum || operation == kRowMax; }
   };
 
   struct Array {
     const Tensor* tensor;
     bool has_rows, has_columns;
     int value;
+    int64_t slice_size;
+    bool is_reshaped = false;
 
     bool is_full() const { return has_rows && has_columns; }
-    int64_t slice_size() const { return tensor->shape.dim(-2) * tensor->shape.dim(-1); }
   };
 
   Shape slices;
@@ -61,13 +75,26 @@ struct FusedLoopCall {
     const Shape& size = call.attributes.integers("size", 2, 1);
     rows = size[0], columns = size[1];
     require(!call.results.empty(), "the call has no results");
-    const Shape& first = call.results[0].expect_floats("a result", 2).shape;
-    slices = first.first(first.rank() - 2);
+    whole_slices_ = call.attributes.has("slices") ? call.attributes.integer("slices", 0) : 0;
+    if (whole_slices_) {
+      slices = {1, whole_slices_};
+    } else {
+      const Shape& first = call.results[0].expect_floats("a result", 2).shape;
+      slices = first.first(first.rank() - 2);
+    }
     if (call.attributes.has("ragged") && call.attributes.flag("ragged")) decode_areas(call);
     checked_product(slices.elements(), rows, columns, sizeof(float));
+    const Shape aliases = whole_slices_ ? call.attributes.integers("aliases", -1, 0) : Shape{};
+    const auto is_aliased = [&](int64_t index, int64_t side) {
+      for (int64_t i = side; i < aliases.rank(); i += 2) {
+        if (aliases[i] == index) return true;
+      }
+      return false;
+    };
     for (const Tensor& operand : call.operands) {
       if (&operand == areas) break;
-      operands.push_back(describe("an operand", operand, int(operands.size()), true));
+      const int index = int(operands.size());
+      operands.push_back(describe("an operand", operand, index, true, is_aliased(index, 0)));
     }
     for (const int64_t bits : call.attributes.integers("constants", -1, INT32_MIN)) {
       const int32_t word = int32_t(bits);
@@ -76,8 +103,8 @@ struct FusedLoopCall {
     decode_steps(call.attributes.integers("steps", -1, 0));
     const Shape& outputs = call.attributes.integers("outputs", int64_t(call.results.size()), 0);
     for (const Tensor& result : call.results) {
-      results.push_back(
-          describe("a result", result, checked_value(outputs[results.size()]), false));
+      results.push_back(describe("a result", result, checked_value(outputs[results.size()]), false,
+                                 is_aliased(int64_t(results.size()), 1)));
     }
     require(steps.empty() || *std::max_element(outputs.begin(), outputs.end()) == values() - 1,
             "the program's last step is not an output, so it was made for other operands");
@@ -85,9 +112,16 @@ struct FusedLoopCall {
 
   int values() const { return int(operands.size() + constants.size() + steps.size()); }
 
+  // Null for an operand or a constant.
+  const LoopStep* step_of(int value) const {
+    const int index = value - int(operands.size() + constants.size());
+    return index < 0 ? nullptr : &steps[index];
+  }
+
   // Where an operand's part of a slice starts.
   const float* slice_of(const Array& operand, int64_t slice) const {
-    int64_t offset = 0, stride = operand.slice_size();
+    int64_t offset = 0, stride = operand.slice_size;
+    if (operand.is_reshaped) return operand.tensor->as<float>() + (areas ? 0 : slice * stride);
     for (int64_t axis = slices.rank() - 1; axis >= 0; --axis) {
       const int64_t size = operand.tensor->shape[axis];
       if (size > 1) offset += slice % size * stride;
@@ -122,20 +156,30 @@ struct FusedLoopCall {
       for (int i = 0; i < kMaxInputs; ++i)
         step.inputs[i] = checked_value(code[at + (i < count ? i : 0)]);
       at += count;
+      require(!step.reduces() || columns <= kMaxReducedColumns, "a step reduces rows of ", columns,
+              " values; it can take at most ", kMaxReducedColumns);
       steps.push_back(step);
       require(values() <= kMaxValues, "the program has more than ", kMaxValues, " values");
     }
   }
 
-  Array describe(std::string_view name, const Tensor& tensor, int value, bool broadcasts) const {
+  Array describe(std::string_view name, const Tensor& tensor, int value, bool broadcasts,
+                 bool aliased) const {
+    const int64_t whole = checked_product(areas ? 1 : whole_slices_, rows, columns);
+    if (whole_slices_ && tensor.type == DataType::kFloat32 && tensor.shape.elements() == whole &&
+        aliased)
+      return {&tensor, true, true, value, rows * columns, true};
     Shape wanted = slices.then({rows, columns});
     for (int64_t axis = 0; axis < std::min(wanted.rank(), tensor.shape.rank()); ++axis) {
       if (tensor.shape[axis] == 1 && (broadcasts || axis >= slices.rank())) wanted[axis] = 1;
     }
     if (areas && wanted.dim(-2) == rows) wanted[1] = 1;
     tensor.expect(name, DataType::kFloat32, wanted);
-    return {&tensor, wanted.dim(-2) == rows, wanted.dim(-1) == columns, value};
+    return {&tensor, wanted.dim(-2) == rows, wanted.dim(-1) == columns, value,
+            wanted.dim(-2) * wanted.dim(-1)};
   }
+
+  int64_t whole_slices_;
 };
 
 }  // namespace jaxops

@@ -38,7 +38,9 @@ struct MatmulCall {
  private:
   Array describe(const char* name, const Tensor& tensor, const Call& call, Label lacked) {
     const Shape& labels = call.attributes.integers(name, -1, 0);
-    const auto count = [&](int64_t label) { return std::count(labels.begin(), labels.end(), label); };
+    const auto count = [&](int64_t label) {
+      return std::count(labels.begin(), labels.end(), label);
+    };
     for (const Label label : {kRows, kColumns, kDepth}) {
       require(count(label) == (label != lacked) && labels.back() < kFirstBatch, name, "=", labels,
               " must hold 0, 1 and 2 once each, but for ", int(lacked), ", and end in one of them");

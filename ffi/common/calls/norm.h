@@ -27,7 +27,7 @@ struct NormCall {
   DataType type;
   int64_t members, samples, rows, channels;
   bool by_image;
-  int64_t images = 1;                  // in each sample
+  int64_t images = 1;                 // in each sample
   const Tensor* real_rows = nullptr;  // (members, samples, images) if ragged; not checked here
   const Tensor* x;
 

@@ -22,8 +22,8 @@ struct RealRowsCall {
       call.operands[i].expect("an operand", first.type, first.shape);
     }
     call.results[0].expect("the result", first.type, first.shape);
-    real_rows = &call.operands.back()
-                    .expect("rows", DataType::kInt32, RaggedShape::leading_axes(first));
+    real_rows =
+        &call.operands.back().expect("rows", DataType::kInt32, RaggedShape::leading_axes(first));
   }
 
   // The dense op's call on the first rows of a member.

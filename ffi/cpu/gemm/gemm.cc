@@ -210,9 +210,8 @@ JAXOPS_INLINE void multiply_tile(const PanelProduct<T, Left>& panel, int64_t row
       },
       [&](int64_t count) JAXOPS_LAMBDA { right += count * right_step; });
   const int64_t pitch = panel.pitch;
-  const auto sums = [&](int i, int j) JAXOPS_LAMBDA {
-    return panel.sums + (row + i) * pitch + j * kLanes<T>;
-  };
+  const auto sums = [&](int i, int j)
+                        JAXOPS_LAMBDA { return panel.sums + (row + i) * pitch + j * kLanes<T>; };
   // Adding the earlier sums last, rather than starting from them, halves the rounding error's
   // growth.
   if (panel.add) {
@@ -294,9 +293,9 @@ void multiply(const ProductShape& shape, const Left& left, const RightMatrix<T>&
 #define JAXOPS_INSTANTIATE_PRODUCT(T, Left)                                                       \
   template void multiply(const ProductShape&, const Left<T>&, const RightMatrix<T>&, T*, int64_t, \
                          bool, Prefetcher*, const PostOps<T>*);
-#define JAXOPS_INSTANTIATE(T)                \
-  JAXOPS_INSTANTIATE_PRODUCT(T, LeftMatrix)  \
-  JAXOPS_INSTANTIATE_PRODUCT(T, LeftRows)    \
+#define JAXOPS_INSTANTIATE(T)               \
+  JAXOPS_INSTANTIATE_PRODUCT(T, LeftMatrix) \
+  JAXOPS_INSTANTIATE_PRODUCT(T, LeftRows)   \
   JAXOPS_INSTANTIATE_PRODUCT(T, LeftColumns)
 JAXOPS_INSTANTIATE(float)
 JAXOPS_INSTANTIATE(double)

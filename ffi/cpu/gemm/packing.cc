@@ -45,7 +45,7 @@ void pack_panels(T* to, const RightMatrix<T>& layout, const S* from, int64_t pit
   }
 }
 
-#define JAXOPS_INSTANTIATE(S)                                                               \
+#define JAXOPS_INSTANTIATE(S)                                                                  \
   template void pack_panels(Wide<S>*, const RightMatrix<Wide<S>>&, const S*, int64_t, int64_t, \
                             int64_t, bool);
 JAXOPS_INSTANTIATE(float)

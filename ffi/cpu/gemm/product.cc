@@ -46,8 +46,8 @@ class ProductItem {
         enqueue_prefetch(c, b);
         prefetcher_.pace(shape.products());
         const bool finishes = post_ops && c + 1 == chunks_.parts;
-        const auto own = finishes ? std::optional(post_ops->part(band.begin, 0, columns_.size()))
-                                  : std::nullopt;
+        const auto own =
+            finishes ? std::optional(post_ops->part(band.begin, 0, columns_.size())) : std::nullopt;
         multiply(shape, left, right, sums + band.begin * pitch, pitch, c > 0,
                  prefetcher_.empty() ? nullptr : &prefetcher_, own ? &*own : nullptr);
       }
@@ -176,8 +176,8 @@ void run_products(const ProductBlocking& blocking,
   run([](S* target, int64_t) { return target; });
 }
 
-#define JAXOPS_INSTANTIATE(S)                                                                  \
-  template void run_products(const ProductBlocking&,                                           \
+#define JAXOPS_INSTANTIATE(S)                        \
+  template void run_products(const ProductBlocking&, \
                              const std::function<ProductOperands<S>(int64_t)>&, const Workers&);
 JAXOPS_INSTANTIATE(float)
 JAXOPS_INSTANTIATE(double)

@@ -45,7 +45,7 @@ struct ProductOperands {
 // How a product is cut up. It depends on shapes alone.
 struct ProductBlocking {
   ProductLayout layout;
-  bool swapped;  // the layout is that of the transposed product, right^T left^T
+  bool swapped;                // the layout is that of the transposed product, right^T left^T
   Split rows, columns, depth;  // among the work items
   int64_t chunk;               // the most depth that is multiplied at once
   bool packs_left, packs_right, prefetches_left, prefetches_right;

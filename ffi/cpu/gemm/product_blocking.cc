@@ -55,7 +55,8 @@ ProductBlocking::ProductBlocking(const ProductLayout& given, int64_t stored_byte
     chunk = std::min<int64_t>(chunk, 96);
   // Where it lies, a matrix is read along as many of its lines at once as a chunk is deep.
   if (!packs_left && layout.left.column != 1) chunk = std::min<int64_t>(chunk, 128);
-  if (!packs_right && !layout.prepacked && layout.right.row > 2 * panel) chunk = std::max<int64_t>(lanes, 8);
+  if (!packs_right && !layout.prepacked && layout.right.row > 2 * panel)
+    chunk = std::max<int64_t>(lanes, 8);
   const int64_t deepest = Split::at_most(shape.depth, chunk, lanes).largest();
   stages = converts_ || layout.target.column != 1 || (!whole_vectors && shape.depth > deepest);
   // With 16 registers, prefetching takes a few percent, which only a large operand repays.
@@ -99,19 +100,22 @@ void ProductBlocking::divide(int64_t workers) {
     for (; split.parts <= most; ++split.parts) {
       body(split);
       // Among many parts, only those counts are tried that the workers can share evenly.
-      if (split.parts >= 16) split.parts = round_up(split.parts + 1, std::max<int64_t>(workers / 4, 2)) - 1;
+      if (split.parts >= 16)
+        split.parts = round_up(split.parts + 1, std::max<int64_t>(workers / 4, 2)) - 1;
     }
   };
   const int64_t enough = ceil_div(8 * workers, layout.count);
   double best = std::numeric_limits<double>::infinity();
   const Split coarse_rows = rows, coarse_columns = columns;
   for_cuts(depth, 128, splits_depth ? enough + depth.parts : 1, [&](const Split& k) {
-    for_cuts(coarse_columns, coarse_columns.multiple, enough / k.parts + coarse_columns.parts, [&](const Split& n) {
-      for_cuts(coarse_rows, kTileRows, enough / k.parts / n.parts + coarse_rows.parts, [&](const Split& m) {
-        if (const double time = cycles(m, n, k); time < best)
-          best = time, rows = m, columns = n, depth = k;
-      });
-    });
+    for_cuts(coarse_columns, coarse_columns.multiple, enough / k.parts + coarse_columns.parts,
+             [&](const Split& n) {
+               for_cuts(coarse_rows, kTileRows, enough / k.parts / n.parts + coarse_rows.parts,
+                        [&](const Split& m) {
+                          if (const double time = cycles(m, n, k); time < best)
+                            best = time, rows = m, columns = n, depth = k;
+                        });
+             });
   });
 }
 

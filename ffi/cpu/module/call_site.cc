@@ -62,7 +62,8 @@ class PlannedCall {
     const auto start = std::chrono::steady_clock::now();
     plan_.run();
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    records().simulated({description_, taken.count(), taken.count() - simulation_.take_seconds_saved(), plan_.workspace_bytes});
+    records().simulated({description_, taken.count(),
+                         taken.count() - simulation_.take_seconds_saved(), plan_.workspace_bytes});
   }
 
   const std::string& target_;

@@ -65,19 +65,26 @@ void bind_targets() {
     const auto handler = [&target = state.targets[slot]](
                              CallSite* site, ffi::ThreadPool pool, ffi::RemainingArgs operands,
                              ffi::RemainingRets results, RawAttributes attributes) {
-      return reporting_errors(target, [&] { site->run(target, operands, results, attributes, pool); });
+      return reporting_errors(target,
+                              [&] { site->run(target, operands, results, attributes, pool); });
     };
-    auto binding = ffi::Ffi::Bind().Ctx<ffi::State<CallSite>>().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets();
+    auto binding = ffi::Ffi::Bind()
+                       .Ctx<ffi::State<CallSite>>()
+                       .Ctx<ffi::ThreadPool>()
+                       .RemainingArgs()
+                       .RemainingRets();
     bindings.at(slot) = std::move(binding).Attrs<RawAttributes>().To(handler).release();
   }
 }
 
-ffi::ErrorOr<std::unique_ptr<CallSite>> make_site(ffi::RemainingArgs, ffi::RemainingRets, RawAttributes) {
+ffi::ErrorOr<std::unique_ptr<CallSite>> make_site(ffi::RemainingArgs, ffi::RemainingRets,
+                                                  RawAttributes) {
   return std::make_unique<CallSite>();
 }
 
-XLA_FFI_DEFINE_HANDLER(kInstantiate, make_site,
-                       ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs<RawAttributes>());
+XLA_FFI_DEFINE_HANDLER(
+    kInstantiate, make_site,
+    ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs<RawAttributes>());
 
 nb::dict state_types() {
   static XLA_FFI_TypeInfo info = ffi::MakeTypeInfo<CallSite>();
@@ -170,11 +177,14 @@ NB_MODULE(_cpu, module) {
   module.def("info", &info, "Library versions and the instruction set in use.");
   module.def("plan", &plan, "target"_a, "operands"_a, "results"_a, "attributes"_a, "threads"_a,
              "What a call would run. Operands and results are (type name, shape) pairs.");
-  module.def("runs", [] { return records().runs(); }, "How many calls have finished, by (target, kernel).");
+  module.def(
+      "runs", [] { return records().runs(); },
+      "How many calls have finished, by (target, kernel).");
   module.def("plans", [] { return records().plans(); }, "How many calls have been planned to run.");
-  module.def("take_simulated", [] { return records().take_simulated(); },
-             "Each call simulated since the last time: its description, its seconds on one thread, "
-             "its predicted seconds, and its bytes of scratch.");
+  module.def(
+      "take_simulated", [] { return records().take_simulated(); },
+      "Each call simulated since the last time: its description, its seconds on one thread, "
+      "its predicted seconds, and its bytes of scratch.");
   module.def("set_keeping_memory", &set_keeping_memory, "keeping"_a,
              "Whether malloc keeps freed blocks of any size.");
   module.def("can_keep_memory", &can_keep_memory, "Whether malloc is glibc's.");

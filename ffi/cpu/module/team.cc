@@ -2,12 +2,14 @@
 #include "ffi/cpu/module/team.h"
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <array>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
+#include <fstream>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -23,15 +25,32 @@ using Clock = std::chrono::steady_clock;
 // Two cache lines, which some CPUs fetch together.
 constexpr size_t kApart = 128;
 
-// Gives up at the deadline. Any other thread that wants this core gets it meanwhile.
-template <typename Condition>
-bool spin_until(Clock::time_point deadline, Condition holds) {
-  while (!holds()) {
-    if (Clock::now() >= deadline) return false;
-    std::this_thread::yield();
-  }
-  return true;
+#ifdef __linux__
+int current_core() { return sched_getcpu(); }
+
+// In the whole system, this one included. It follows the three load averages.
+int running_threads() {
+  double load;
+  int running = 0;
+  std::ifstream("/proc/loadavg") >> load >> load >> load >> running;
+  return running;
 }
+
+// On a machine that has been busy, Linux wakes a thread where it last ran without looking for an
+// idle core, and takes milliseconds to part two threads that then share one.
+void leave_core(int core) {
+  cpu_set_t allowed;
+  if (core < 0 || core != current_core() || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+  if (running_threads() > CPU_COUNT(&allowed)) return;  // then no other core is idle
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0)
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+int current_core() { return -1; }
+void leave_core(int) {}
+#endif
 
 // One loop at a time. A helper that comes after it has closed touches nothing of it.
 class Job {
@@ -60,7 +79,10 @@ class Job {
     work(0);
     gate_ -= kOpen;
     const auto is_empty = [&] { return gate_ == 0; };
-    if (!spin_until(Clock::now() + 200us, is_empty)) {
+    // The last item usually ends sooner than a sleeping thread could be woken.
+    for (const auto deadline = Clock::now() + 200us; !is_empty() && Clock::now() < deadline;) {
+    }
+    if (!is_empty()) {
       std::unique_lock<std::mutex> lock(mutex_);
       is_awaited_ = true;
       emptied_.wait(lock, is_empty);
@@ -112,6 +134,7 @@ class Team {
     const std::unique_ptr<Team, void (*)(Team*)> leading(this,
                                                          [](Team* team) { team->is_led_ = false; });
     job_.open(items, threads, item);
+    leaders_core_.store(current_core(), std::memory_order_relaxed);
     latest_ = (latest_ / kSeats + 1) * kSeats + threads - 1;
     for (int64_t seat = 1; seat < threads; ++seat) {
       if (is_taken_[seat] || is_taken_[seat].exchange(true)) continue;
@@ -150,6 +173,19 @@ class Team {
     return job->finish();
   }
 
+  // Any other thread that wants this core gets it meanwhile. If one keeps it for long, the machine
+  // is crowded, and there a thread that sleeps is run sooner than one that spins. Gives the time.
+  template <typename Condition>
+  Clock::time_point linger(Clock::time_point deadline, Condition is_wanted) {
+    Clock::time_point now = Clock::now();
+    while (now < deadline && now > crowded_until_.load() && !is_wanted() && queued_apart_ == 0) {
+      std::this_thread::yield();
+      const Clock::time_point before = std::exchange(now, Clock::now());
+      if (now - before > 1ms) crowded_until_ = now + 100ms;
+    }
+    return now;
+  }
+
   void serve(int64_t seat) {
     int64_t served = 0;
     const auto is_wanted = [&] {
@@ -159,12 +195,11 @@ class Team {
     Clock::duration allowance{};
     for (Clock::time_point start = Clock::now();;) {
       served = latest_;
+      leave_core(leaders_core_.load(std::memory_order_relaxed));
       job_.help(seat);
       const Clock::time_point end = Clock::now();
       allowance = std::min(allowance + (end - start) / kWorkPerLinger, 2 * kMaxLinger);
-      spin_until(end + std::min(allowance, kMaxLinger),
-                 [&] { return is_wanted() || queued_apart_ > 0; });
-      start = Clock::now();
+      start = linger(end + std::min(allowance, kMaxLinger), is_wanted);
       allowance = std::max(allowance - (start - end), Clock::duration{});
       if (is_wanted()) continue;
       // A loop that began just now may have seen the seat as taken, and called nobody to it.
@@ -178,6 +213,8 @@ class Team {
   // The number of the latest loop, times kSeats, plus the last seat that it wants.
   alignas(kApart) std::atomic<int64_t> latest_{0};
   std::atomic<int64_t> queued_apart_{0};
+  std::atomic<int> leaders_core_{-1};
+  std::atomic<Clock::time_point> crowded_until_{};
   // Whether a seat's helper is queued, working or lingering. Seat 0 is the caller's.
   alignas(kApart) std::array<std::atomic<bool>, kSeats> is_taken_{};
 };

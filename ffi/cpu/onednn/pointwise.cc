@@ -136,8 +136,7 @@ std::optional<Plan> plan_lrn(const LrnCall& call, const Context& context, const 
   // It cubes k + scale * sum, which must therefore stay far from both ends of float32's range.
   constexpr double kLeast = 1e-10, kMax = 1e10;
   const bool in_range = lrn.k >= kLeast && lrn.k <= kMax && lrn.scale >= 0 && lrn.scale <= kMax;
-  if (!serves(*call.result, context) || call.inner != 1 || !fast || !in_range)
-    return std::nullopt;
+  if (!serves(*call.result, context) || call.inner != 1 || !fast || !in_range) return std::nullopt;
   const int64_t length = call.length;
   const auto make = [=](int64_t rows) {
     return Primitive::get(

@@ -72,7 +72,8 @@ template <typename S>
 void run_member(const EpilogueGradCall& call, int64_t member, const Workers& workers) {
   const int64_t channels = call.channels, start = member * call.rows * channels * call.plane;
   const int64_t rows =
-      call.real_rows ? std::clamp<int64_t>(call.real_rows->as<int32_t>()[member], 0, call.rows) : call.rows;
+      call.real_rows ? std::clamp<int64_t>(call.real_rows->as<int32_t>()[member], 0, call.rows)
+                     : call.rows;
   const S* dy = call.dy->as<S>() + start;
   const S* saved = call.saved ? call.saved->as<S>() + start : nullptr;
   S* dz = call.dz ? call.dz->as<S>() + start : nullptr;

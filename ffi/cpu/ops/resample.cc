@@ -98,7 +98,8 @@ void multiply(const ResampleCall& call, int64_t member, const Workers& workers) 
   workers.for_ranges(call.outer, 1, [&](Range slices) {
     for (int64_t i = slices.begin; i < slices.end; ++i) {
       const int64_t at = (member * call.outer + i) * call.inner;
-      propagate_nan(call, matrix, call.x->as<float>() + at * call.inputs, call.y->as<float>() + at * call.outputs);
+      propagate_nan(call, matrix, call.x->as<float>() + at * call.inputs,
+                    call.y->as<float>() + at * call.outputs);
     }
   });
 }

@@ -14,6 +14,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from jaxops._core import checks
+from jaxops._core.programs import Operation
 from jaxops._graph import moves, views
 from jaxops._graph.atoms import arrays_of, is_static, variables
 from jaxops._graph.function import Function
@@ -21,7 +22,7 @@ from jaxops._graph.rewriting import Declined, require
 from jaxops._graph.views import View
 from jaxops._jax.core import Atom, JaxprEqn, Literal, Var, type_of
 from jaxops.dropin import cost_model
-from jaxops.dropin.fusion import elementwise, segments, simplify
+from jaxops.dropin.fusion import elementwise, rows, segments, simplify
 from jaxops.dropin.fusion.nodes import Node, Nodes
 from jaxops.dropin.fusion.segments import Segments
 
@@ -37,6 +38,14 @@ class Expression(NamedTuple):
 
     node: Node
     order: View | None
+
+
+class RowValue(NamedTuple):
+    """The node repeats each of the variable's values `width` times."""
+
+    node: Node
+    width: int
+    reduced: Var  # an array whose rows it comes from
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,15 +93,28 @@ class Expressions:
     """
     Attributes:
       values: the variables that are expressions.
+      row_values: the variables that have a value for each of a node's rows, with their length.
+      reductions: for a node that reduces rows, the buffer that would store it.
       names: for a node, the first variable that has its values.
       buffers: in the order of the equations that make them.
       regions: joins the variables that one loop could compute together.
       declined: why each of the other equations is not an expression.
     """
 
-    def __init__(self, function: Function, min_size: int, left: Container[JaxprEqn] = ()) -> None:
-        """Smaller arrays than `min_size`, and the `left` equations, stay XLA's."""
-        self._left, self._min_size = left, min_size
+    def __init__(
+        self,
+        function: Function,
+        min_size: int,
+        left: Container[JaxprEqn] = (),
+        apart: Container[Var] = (),
+    ) -> None:
+        """Smaller arrays than `min_size`, and the `left` equations, stay XLA's. The rows' sums and
+        maxima that are `apart` do not share a loop with their uses.
+        """
+        self._left, self._apart, self._min_size = left, apart, min_size
+        self._spread_sizes = function.analysis(rows.spread_sizes)
+        self.row_values: dict[Var, RowValue] = {}
+        self.reductions: dict[Node, Buffer] = {}
         self.declined: dict[JaxprEqn, str] = {}
         self.nodes = Nodes(
             {e.outvars[0] for e in function.equations if segments.broadcast_over(e) is not None}
@@ -130,11 +152,22 @@ class Expressions:
             node = self.values[atom].node
             self.buffers.setdefault(atom, Buffer(atom, node, self.order_of(atom)))
             return node.stage + node.is_step
+        if atom in self.row_values:
+            return self.buffers.setdefault(atom, self._row_buffer(atom)).node.stage + 1
         return self._ready.get(atom, 0)
+
+    def _row_buffer(self, variable: Var) -> Buffer:
+        """A loop writes one value for each row if it is a reduction, which a maximum makes it."""
+        node, width, reduced = self.row_values[variable]
+        kept = node if node.width else self.nodes.reduction(Operation.ROW_MAX, node, width)
+        return Buffer(variable, kept, rows.view_of(type_of(variable).size, width), reduced)
 
     def _read(self, atom: Atom, view: View) -> Node:
         """`atom`'s values from memory, where `view` gives its index."""
-        if not self._is_large(atom):  # so that equal reads are one node
+        if isinstance(atom, Var) and (row := self.row_values.get(atom)):
+            if view == rows.view_of(type_of(atom).size, row.width):
+                return row.node
+        elif not self._is_large(atom):  # so that equal reads are one node
             atom = moves.before_reshapes(self._function, atom, self.buffers)
         if isinstance(atom, Literal):
             return self.nodes.constant(atom.val)
@@ -171,10 +204,13 @@ class Expressions:
         inputs = list(filter(None, moved))
         if len(inputs) < len(values):
             return None
+        return Expression(self._step(equation, inputs), order)
+
+    def _step(self, equation: JaxprEqn, inputs: list[Node]) -> Node:
         if node := simplify.simplified(self.nodes, equation, inputs, self._function):
-            return Expression(node, order)
+            return node
         single_use = [self._function.is_used_once(atom) for atom in equation.invars]
-        return Expression(elementwise.translate(self.nodes, equation, inputs, single_use), order)
+        return elementwise.translate(self.nodes, equation, inputs, single_use)
 
     def _rearranged(self, atom: Atom, view: View) -> Expression | None:
         if views.broadcasts(view):
@@ -223,6 +259,49 @@ class Expressions:
         self._ready[result] = node.stage + 1
         self.regions.add(atom)
 
+    def _reduce_rows(self, equation: JaxprEqn, width: int) -> RowValue | None:
+        (atom,), (result,) = equation.invars, equation.outvars
+        size = type_of(atom).size
+        is_used_again = size in self._spread_sizes[result] and result not in self._apart
+        if not is_used_again or not self._is_large(atom) or isinstance(atom, Literal):
+            return None
+        node, order = self._value(atom, type_of(atom).shape)
+        if order != views.identity(size) or type_of(atom).dtype == bool:
+            return None
+        self.regions.add(atom)
+        operation = rows.OPERATIONS[equation.primitive.name]
+        return RowValue(self.nodes.reduction(operation, node, width), width, atom)
+
+    def _from_row_values(self, equation: JaxprEqn) -> RowValue | None:
+        """For work on each row's value, on its way back to the row."""
+        (result,), count = equation.outvars, type_of(equation.outvars[0]).size
+        known = [self.row_values[v] for v in variables(equation.invars) if v in self.row_values]
+        if not known or count * known[0].width not in self._spread_sizes[result]:
+            return None
+        first, shape = known[0], type_of(result).shape
+        if type_of(first.reduced).size != count * first.width:
+            return None
+        if moves.keeps_order(equation):
+            return first
+        if not elementwise.is_elementwise(equation):
+            return None
+
+        def along_rows(atom: Atom) -> Node:
+            own = type_of(atom).shape
+            view = views.of_axes(shape, own, range(len(own)))
+            return self._read(atom, views.merged([*view, (first.width, 0)]))
+
+        return first._replace(node=self._step(equation, list(map(along_rows, equation.invars))))
+
+    def _absorb_rows(self, equation: JaxprEqn) -> bool:
+        (result,), width = equation.outvars, rows.reduced_width(equation)
+        row = self._reduce_rows(equation, width) if width else self._from_row_values(equation)
+        if row:
+            self.row_values[result] = row
+            if width:
+                self.reductions.setdefault(row.node, self._row_buffer(result))
+        return bool(row)
+
     def _absorb(self, equation: JaxprEqn) -> None:
         """Takes the equation into the expressions, or declines."""
         if equation in self._covered:
@@ -231,6 +310,8 @@ class Expressions:
         if over := segments.summed_over(equation):
             return self._sum_segments(equation, over)
         _check_types(equation)
+        if self._absorb_rows(equation):
+            return None
         result, view = equation.outvars[0], moves.view_of(equation)
         if view is None and equation.primitive.name == "reduce_sum":
             require(self._is_large(equation.invars[0]), cost_model.TOO_SMALL)

@@ -12,10 +12,10 @@ from jaxops._graph.rewriting import Match
 from jaxops._graph.tagging import is_accelerated
 from jaxops._jax.core import Atom, JaxprEqn, Var, jaxprs_in_params, type_of
 from jaxops.dropin import cost_model
-from jaxops.dropin.fusion import schedule, segments
+from jaxops.dropin.fusion import recompute, rows, schedule, segments
 from jaxops.dropin.fusion.expressions import Buffer, Expressions
 from jaxops.dropin.fusion.loop import LoopCall, LoopOutput, RaggedLoopCall
-from jaxops.dropin.fusion.nodes import Node, in_order
+from jaxops.dropin.fusion.nodes import Node, ancestors, in_order
 from jaxops.primitives.conv import conv_input_grad_p, conv_p
 from jaxops.primitives.packed_conv import conv_chain_p, packed_conv_p
 from jaxops.primitives.var_conv import var_conv_input_grad_p, var_conv_p
@@ -74,7 +74,7 @@ def _worth_fusing(
     # XLA sums the likes of an outer product without ever storing it, and a loop might not.
     chosen = {
         region(b)
-        for b in buffers
+        for b in (*buffers, *expressions.reductions.values())
         if b.segments
         or (
             b.is_sum and type_of(b.variable).size > 1 and _GROWTH * footprints[b.variable] >= b.size
@@ -104,6 +104,16 @@ def _spreads(
     return walked, found
 
 
+def _holds_rows(buffer: Buffer) -> bool:
+    width = buffer.node.width
+    return bool(width) and buffer.view == rows.view_of(buffer.size // width, width)
+
+
+def _view_into(buffer: Buffer) -> views.View:
+    """From a node's index to that of the variable that stores it."""
+    return buffer.view if buffer.is_sum else views.inverse(buffer.view)
+
+
 def _call(
     function: Function, loop: schedule.Loop, stored: dict[Node, Buffer], devices: int
 ) -> _Fused:
@@ -129,9 +139,16 @@ def _call(
         ),
         tuple(number[node] for node, _ in results),
     )
-    operands = tuple(views.inverse(stored[n].view) if n.is_step else n.view for n in reads)
+    operands = tuple(_view_into(stored[n]) if n.is_step else n.view for n in reads)
     sources: list[Atom] = [node.source or stored[node].variable for node in reads]
-    how = loop.buffers[0].size, program, operands, tuple(outputs), devices
+    how = (
+        loop.buffers[0].size,
+        program,
+        operands,
+        tuple(outputs),
+        devices,
+        max(loop.body.widths, default=0),
+    )
     made = [buffer.variable for buffer in loop.buffers]
     walked, spreads = _spreads(function, loop, reads)
     if not walked:
@@ -143,7 +160,11 @@ def _call(
 
 def _fits_the_kernel(loop: schedule.Loop) -> bool:
     reads = any(node.is_step or node.source for node in loop.body.inputs)
-    return reads and len(loop.body.inputs) + len(loop.body.steps) <= MAX_VALUES
+    return (
+        reads
+        and len(loop.body.widths) < 2
+        and len(loop.body.inputs) + len(loop.body.steps) <= MAX_VALUES
+    )
 
 
 def _wastes_memory(fused: _Fused, footprints: dict[Var, int]) -> bool:
@@ -158,13 +179,17 @@ def _wastes_memory(fused: _Fused, footprints: dict[Var, int]) -> bool:
     return needed > _MAX_COPIES * max(*anyway, *(type_of(v).size for v in fused.results))
 
 
+def _is_slow_by_rows(call: LoopCall) -> bool:
+    return bool(call.width) and (type(call) is not LoopCall or not call.suits_its_rows())
+
+
 def _calls(function: Function, loops: list[schedule.Loop], devices: int) -> Iterator[_Fused]:
     stored: dict[Node, Buffer] = {}
     for loop in loops:
         yield _call(function, loop, stored, devices)
         # Of the variables that hold a node, the least rearranged is the one to read.
         for buffer in sorted(loop.buffers, key=lambda buffer: len(buffer.view)):
-            if not buffer.is_sum:
+            if not buffer.is_sum or _holds_rows(buffer):
                 stored.setdefault(buffer.node, buffer)
 
 
@@ -199,15 +224,20 @@ def fuse(function: Function, devices: int) -> Function:
     then read its values: computed a second way, those might round differently, and the gradient
     of a maximum compares them for equality.
     """
-    footprints, left = _footprints(function), set[JaxprEqn]()
+    footprints, left, apart = _footprints(function), set[JaxprEqn](), set[Var]()
     while True:
-        expressions = Expressions(function, cost_model.MIN_LOOP, left)
+        expressions = Expressions(function, cost_model.MIN_LOOP, left, apart)
         loops = schedule.plan(expressions, _worth_fusing(function, expressions, footprints))
+        recompute.move_to_backward_pass(function, loops)
         refused = [loop for loop in loops if not _fits_the_kernel(loop)]
         if not refused:
             found = list(_calls(function, loops, devices))
             pairs = zip(loops, found, strict=True)
-            refused = [loop for loop, new in pairs if _wastes_memory(new, footprints)]
+            refused = [
+                loop
+                for loop, new in pairs
+                if _is_slow_by_rows(new.call) or _wastes_memory(new, footprints)
+            ]
             if not refused:
                 _record_declines(function, expressions, loops)
                 return function.replaced(
@@ -216,6 +246,12 @@ def fuse(function: Function, devices: int) -> Function:
                     )
                     for call, inputs, results in found
                 )
+        # First the refused loops are tried without their rows' sums.
+        nodes = ancestors(buffer.node for loop in refused for buffer in loop.buffers)
+        reductions = expressions.reductions.keys() & nodes
+        if reductions:
+            apart |= {v for v, row in expressions.row_values.items() if row.node in reductions}
+            continue
         more = {
             equation for loop in refused for equation in _equations(function, expressions, loop)
         }

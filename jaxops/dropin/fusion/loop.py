@@ -63,6 +63,7 @@ class LoopCall:
     Attributes:
       operands: for each, the view from the loop's index to its own.
       devices: XLA can share only the slices out between them.
+      width: the length of the rows that the program reduces, or 0.
     """
 
     size: int
@@ -70,25 +71,33 @@ class LoopCall:
     operands: tuple[View, ...]
     outputs: tuple[LoopOutput, ...]
     devices: int
+    width: int
 
     def _partial_views(self) -> Iterator[tuple[View, bool]]:
         yield from ((view, False) for view in self.operands if views.broadcasts(view))
         yield from ((output.view, True) for output in self.outputs if output.is_sum)
 
+    def _cycles(self, shape: Shape) -> float:
+        moves = sum(_cost(view, shape, is_sum) for view, is_sum in self._partial_views())
+        return moves + _SLICE * shape[0]
+
     def _shape(self) -> Shape:
-        partial, parts = list(self._partial_views()), math.gcd(self.devices, self.size)
-        cuts = {1, self.size // parts, self.size}.union(*(views.cuts(view) for view, _ in partial))
+        parts = math.gcd(self.devices, self.size)
+        own = (views.cuts(view) for view, _ in self._partial_views())
+        cuts = {self.width or 1, self.size // parts, self.size}.union(*own)
         shapes = (
             (self.size // high, high // low, low)
             for low, high in itertools.combinations_with_replacement(sorted(cuts), 2)
-            if high % low == 0
+            if high % low == 0 and self.width in (0, low)
+        )
+        return min(
+            shapes, key=lambda shape: (shape[0] % parts != 0, self._cycles(shape), -shape[2])
         )
 
-        def cost(shape: Shape) -> tuple[bool, float, int]:
-            moves = sum(_cost(view, shape, is_sum) for view, is_sum in partial)
-            return shape[0] % parts != 0, moves + _SLICE * shape[0], -shape[2]
-
-        return min(shapes, key=cost)
+    def suits_its_rows(self) -> bool:
+        """Whether its other arrays fit the rows that it reduces, without much help from XLA."""
+        free = dataclasses.replace(self, width=0)
+        return self._cycles(self._shape()) <= self._cycles(free._shape()) + self.size / 2
 
     def largest_partial_array(self) -> int:
         """The most values to which XLA spreads an operand, or from which it finishes a sum."""
@@ -122,7 +131,9 @@ class LoopCall:
         self, output: LoopOutput, result: jax.Array, sums: dict[int, tuple[View, Shape]]
     ) -> jax.Array:
         if output.is_sum:
-            return views.scatter_sum(result, sums[output.result][0], output.shape)
+            return views.scatter_sum(result, sums[output.result][0], output.shape).astype(
+                output.dtype
+            )
         return views.gather(result, output.view, output.shape).astype(output.dtype)
 
     def _kept(self, shape: Shape, sums: dict[int, tuple[View, Shape]]) -> tuple[Any, ...]:

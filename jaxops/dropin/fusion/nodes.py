@@ -20,6 +20,7 @@ class Node:
       stage: how many loops must run, one after another, before this can be computed.
       depth: the longest chain of steps in it.
       is_per_segment: whether the source only repeats each segment's row, and need not be stored.
+      width: the length of the rows, if the step reduces each.
     """
 
     number: int
@@ -31,6 +32,7 @@ class Node:
     stage: int = 0
     depth: int = 0
     is_per_segment: bool = False
+    width: int = 0
     users: list["Node"] = dataclasses.field(default_factory=list)
 
     @property
@@ -108,6 +110,14 @@ class Nodes:
                 used.users.append(node)
         return self._made[operation, inputs]
 
+    def reduction(self, operation: Operation, node: Node, width: int) -> Node:
+        if (operation, node, width) not in self._made:
+            made = Node(len(self._made), operation, (node,), stage=node.stage, width=width)
+            made.depth = node.depth + 1
+            self._made[operation, node, width] = made
+            node.users.append(made)
+        return self._made[operation, node, width]
+
     def through(self, view: View, root: Node) -> Node | None:
         """The expression whose value i is `root`'s value `view(i)`, if views can say that."""
         moved: dict[Node, Node | None] = {}
@@ -118,6 +128,8 @@ class Nodes:
                 return None if composed is None else self.read(node.source, composed, node.stage)
             if node.operation is None:
                 return node
+            if node.width:
+                return node if view == views.identity(views.size_of(view)) else None
             if node not in moved:
                 inputs = list(filter(None, map(move, node.inputs)))
                 whole = len(inputs) == len(node.inputs)

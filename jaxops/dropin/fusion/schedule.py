@@ -26,7 +26,14 @@ class Body:
 
     @property
     def whole_inputs(self) -> set[Node]:
-        return {node for node in self.inputs if node.is_step or node.is_full_read}
+        return {
+            node for node in self.inputs if (node.is_step and not node.width) or node.is_full_read
+        }
+
+    @property
+    def widths(self) -> set[int]:
+        """Of the rows that it reduces."""
+        return {node.width for node in self.steps if node.width}
 
     @property
     def cost(self) -> int:
@@ -40,7 +47,7 @@ class Loop:
     body: Body
 
 
-def _body(roots: Iterable[Node], stored: set[Node]) -> Body:
+def body_of(roots: Iterable[Node], stored: set[Node]) -> Body:
     body, waiting = Body(set(), set()), list(roots)
     while waiting:
         node = waiting.pop()
@@ -55,9 +62,9 @@ def _body(roots: Iterable[Node], stored: set[Node]) -> Body:
 def _cheapest_body(buffers: Sequence[Buffer], stored: set[Node]) -> Body:
     """Reads what is stored, unless the loop's other inputs give it more cheaply."""
     roots = [buffer.node for buffer in buffers]
-    best = _body(roots, stored)
-    for node in reversed(in_order(best.inputs & stored)):
-        if (trial := _body(roots, stored - {node})).cost < best.cost:
+    best = body_of(roots, stored)
+    for node in reversed(in_order(best.whole_inputs & stored)):
+        if (trial := body_of(roots, stored - {node})).cost < best.cost:
             best, stored = trial, stored - {node}
     return best
 
@@ -67,7 +74,7 @@ def _groups(buffers: Sequence[Buffer]) -> list[list[Buffer]]:
     together = DisjointSet(buffers)
     first_reader: dict[tuple[int, int, Node], Buffer] = {}
     for buffer in buffers:
-        for node in (buffer.node, *_body([buffer.node], set()).whole_inputs):
+        for node in (buffer.node, *body_of([buffer.node], set()).whole_inputs):
             key = buffer.node.stage, buffer.size, node
             together.merge(buffer, first_reader.setdefault(key, buffer))
     # A loop walks one list of segments.
@@ -85,11 +92,11 @@ class _Scheduler:
         self.readers: dict[Node, list[int]] = collections.defaultdict(list)
         self.steps: list[set[Node]] = []
         for index, group in enumerate(groups):
-            self.steps.append(_body((buffer.node for buffer in group), set()).steps)
+            self.steps.append(body_of((buffer.node for buffer in group), set()).steps)
             for node in self.steps[index]:
                 self.readers[node].append(index)
             for buffer in group:
-                if not buffer.is_sum and buffer.node in expressions.names:
+                if buffer.node in (expressions.reductions if buffer.is_sum else expressions.names):
                     self.first_writer.setdefault(buffer.node, index)
 
     def body(self, index: int, *also_stored: Node) -> Body:
@@ -103,6 +110,11 @@ class _Scheduler:
     def loop(self, index: int) -> Loop:
         body, buffers = self.body(index), list(self.groups[index])
         for node in reversed(in_order(body.steps)):
+            # A row's sum is small, so later loops always read it.
+            reduction = self.expressions.reductions.get(node)
+            if reduction and self.readers[node][-1] > index and node not in self.first_writer:
+                self.first_writer[node] = index
+                buffers.append(reduction)
             escapes = any(user not in body.steps for user in node.users) or len(node.users) < 2
             if node in self.first_writer or node not in self.expressions.names or not escapes:
                 continue

@@ -44,7 +44,9 @@ def _forms(match: Match) -> list[list[_Named]]:
     users = match.function.users_of(match.result)
     if len(users) == 1 and users[0] and users[0].primitive.name == "transpose":
         names = forms[2][0][1]
-        forms[2].insert(0, (users[0].outvars[0], [names[i] for i in users[0].params["permutation"]]))
+        forms[2].insert(
+            0, (users[0].outvars[0], [names[i] for i in users[0].params["permutation"]])
+        )
     return forms
 
 
@@ -52,13 +54,17 @@ def _merged(arrays: Sequence[_Named]) -> tuple[list[list[int]], dict[int, int]]:
     """Each array's names and their sizes, without axes of 1, and with neighbours that never part
     joined.
     """
-    sizes = {n: s for atom, names in arrays for n, s in zip(names, type_of(atom).shape, strict=True)}
+    sizes = {
+        n: s for atom, names in arrays for n, s in zip(names, type_of(atom).shape, strict=True)
+    }
     orders = [[name for name in names if sizes[name] > 1] for _, names in arrays]
 
     def stay_together(a: int, b: int) -> bool:
         return all((a, b) in itertools.pairwise(o) for o in orders if a in o or b in o)
 
-    while pair := next((p for o in orders for p in itertools.pairwise(o) if stay_together(*p)), None):
+    while pair := next(
+        (p for o in orders for p in itertools.pairwise(o) if stay_together(*p)), None
+    ):
         sizes[pair[0]] *= sizes[pair[1]]
         orders = [[name for name in order if name != pair[1]] for order in orders]
     return orders, sizes

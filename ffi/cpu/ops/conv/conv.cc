@@ -100,8 +100,7 @@ Plan plan_dense(const Call& raw, const Context& context) {
 }
 
 // `packed` is null unless the kernel was prepacked.
-Plan plan_images(const VarConvCall& call, const Context& context,
-                 const float* const* packed) {
+Plan plan_images(const VarConvCall& call, const Context& context, const float* const* packed) {
   if (call.window.images == 0 && call.result().shape.elements() == 0) return {"direct", [] {}};
   Layer unrotated = Layer::of(call, context);
   unrotated.packed = packed != nullptr;

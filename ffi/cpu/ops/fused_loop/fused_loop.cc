@@ -36,7 +36,7 @@ void run(const FusedLoopCall& loop, const TileLayout& layout, const Workers& wor
         const auto& result = loop.results[i];
         const int64_t copy = result.has_rows ? 0 : part;
         targets[i] = copies[i][result.has_columns ? copy : copy * blocks + block] +
-                     slice * result.slice_size();
+                     slice * result.slice_size;
       }
       runner.run(slice, Range{0, loop.rows}.part(part, parts, layout.rows),
                  {first, std::min(first + layout.block_columns, loop.columns)}, targets.data());
@@ -70,7 +70,7 @@ void run_ragged(const FusedLoopCall& loop, const TileLayout& layout, const Worke
   };
   const auto place = [&](int64_t slice, int64_t i) {
     const auto& result = loop.results[i];
-    return result.tensor->as<float>() + (result.has_rows ? 0 : slice * result.slice_size());
+    return result.tensor->as<float>() + (result.has_rows ? 0 : slice * result.slice_size);
   };
   const auto rows_of = [&](int64_t part) {
     return Range{0, loop.rows}.part(part, parts, layout.rows);
@@ -97,7 +97,7 @@ void run_ragged(const FusedLoopCall& loop, const TileLayout& layout, const Worke
     const int64_t first = rows_of(part).begin, own = first_from(first);
     for (int64_t i = 0; starts[own] > first && i < results; ++i) {
       const auto& result = loop.results[i];
-      if (!result.has_rows) accumulate(place(own - 1, i), carried(part, i), result.slice_size());
+      if (!result.has_rows) accumulate(place(own - 1, i), carried(part, i), result.slice_size);
     }
   }
 }

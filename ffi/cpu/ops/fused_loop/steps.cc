@@ -1,4 +1,4 @@
-// The vectorised loop of each elementwise operation that a fused loop's program can hold.
+// The vector code of a fused loop's operations, and the interpreter of its chains.
 #include "ffi/cpu/ops/fused_loop/steps.h"
 
 #include "ffi/cpu/vector/exact.h"
@@ -63,26 +63,141 @@ JAXOPS_INLINE Floats compute(Floats a, Floats b, Floats c, Floats d) {
       return a == 0 ? splat(1.0f) : erfc(a);
     case Loop::kWhereLess:
       return a < b ? c : d;
+    case Loop::kRowSum:
+    case Loop::kRowMax:
+      break;
   }
   __builtin_unreachable();
 }
 
 template <Loop::Operation kOperation>
-void run_step(float* result, const float* a, const float* b, const float* c, const float* d,
-              int64_t size) {
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < size; i += kLanes<float>) {
-    store(result + i, compute<kOperation>(load(a + i), load(b + i), load(c + i), load(d + i)));
+void run_function(const float* from, float* to, int64_t size, TilePrefetcher& prefetcher) {
+  if constexpr (Loop::is_function(kOperation)) {
+    for (int64_t first = 0; first < size; first += kChainValues) {
+      prefetcher.advance();
+      const int64_t end = std::min(first + kChainValues, size);
+#pragma GCC unroll 2
+      for (int64_t i = first; i < end; i += kLanes<float>) {
+        const Floats value = load(from + i);
+        store(to + i, compute<kOperation>(value, value, value, value));
+      }
+    }
   }
+}
+
+template <Loop::Operation kOperation, int kHeld, int kCount>
+JAXOPS_INLINE void apply(Floats (&held)[kCount], const Instruction& step, float* const* places,
+                         int64_t first) {
+  if constexpr (kHeld < Loop::kInputs[kOperation] && !Loop::is_function(kOperation) &&
+                !Loop::LoopStep{kOperation, {}}.reduces()) {
+    const float* from[Loop::kMaxInputs];
+    unroll<Loop::kMaxInputs>([&](auto i)
+                                 JAXOPS_LAMBDA { from[i] = places[step.places[i]] + first; });
+    unroll<kCount>([&](auto v) JAXOPS_LAMBDA {
+      const auto input = [&](int i) JAXOPS_LAMBDA {
+        return i == kHeld                      ? held[v]
+               : i < Loop::kInputs[kOperation] ? load(from[i] + v * kLanes<float>)
+                                               : Floats{};
+      };
+      held[v] = compute<kOperation>(input(0), input(1), input(2), input(3));
+    });
+  }
+}
+
+// Takes `kCount` vectors at a time through the whole chain, as far as they fit in the range.
+template <int kCount>
+[[gnu::noinline]] void run_chain(const std::vector<Instruction>& chain, float* const* places,
+                                 int64_t first, int64_t end, TilePrefetcher& prefetcher) {
+  const Instruction *const begin = chain.data(), *const last = begin + chain.size();
+  for (; first + kCount * kLanes<float> <= end; first += kCount * kLanes<float>) {
+    if (kCount > 1) prefetcher.advance();
+    Floats held[kCount] = {};
+    for (const Instruction* step = begin; step < last; ++step) {
+      const auto move = [&](auto body) JAXOPS_LAMBDA {
+        float* const place = places[step->places[0]] + first;
+        unroll<kCount>([&](auto v) JAXOPS_LAMBDA { body(place + v * kLanes<float>, held[v]); });
+      };
+      switch (step->code) {
+        case Instruction::kLoad:
+          move([](float* at, Floats& value) JAXOPS_LAMBDA { value = load(at); });
+          break;
+        case Instruction::kStore:
+          move([](float* at, Floats& value) JAXOPS_LAMBDA { store(at, value); });
+          break;
+        case Instruction::kAccumulate:
+          move([](float* at, Floats& value) JAXOPS_LAMBDA { store(at, load(at) + value); });
+          break;
+#define JAXOPS_CASE(name, input)                             \
+  case Instruction::compute(Loop::k##name, input):           \
+    apply<Loop::k##name, input>(held, *step, places, first); \
+    break;
+#define JAXOPS_CASES(name, inputs) \
+  JAXOPS_CASE(name, 0) JAXOPS_CASE(name, 1) JAXOPS_CASE(name, 2) JAXOPS_CASE(name, 3)
+          JAXOPS_STEPS(JAXOPS_CASES)
+#undef JAXOPS_CASES
+#undef JAXOPS_CASE
+        default:
+          __builtin_unreachable();
+      }
+    }
+  }
+}
+
+float maximum_in(const float* values, int64_t size) {
+  const Floats lowest = splat(-std::numeric_limits<float>::infinity());
+  Floats even = lowest, odd = lowest;
+  for_vectors<float>(size, [&](int64_t i, auto lanes) JAXOPS_LAMBDA {
+    even = maximum_of(even, first_lanes<float>(lanes) ? load(values + i, lanes) : lowest);
+    std::swap(even, odd);
+  });
+  const auto larger = [](Floats a, Floats b) JAXOPS_LAMBDA { return maximum_of(a, b); };
+  return across_lanes(larger(even, odd), larger)[0];
 }
 
 }  // namespace
 
-StepKernel kernel_of(FusedLoopCall::Operation operation) {
-#define JAXOPS_STEP_KERNEL(name, inputs) run_step<Loop::k##name>,
-  static constexpr StepKernel kKernels[] = {JAXOPS_STEPS(JAXOPS_STEP_KERNEL)};
-#undef JAXOPS_STEP_KERNEL
-  return kKernels[operation];
+float sum_of(const float* values, int64_t size) {
+  Floats a{}, b{}, c{}, d{};
+  int64_t done = 0;
+  for (; done + 4 * kLanes<float> <= size; done += 4 * kLanes<float>) {
+    const auto next = [&](int v) JAXOPS_LAMBDA { return load(values + done + v * kLanes<float>); };
+    a += next(0), b += next(1), c += next(2), d += next(3);
+  }
+  for_vectors<float>(size - done, [&](int64_t i, auto lanes)
+                                      JAXOPS_LAMBDA { a += load(values + done + i, lanes); });
+  return sum_lanes((a + b) + (c + d))[0];
+}
+
+void run_pass(const TilePass& pass, float* const* places, int64_t rows, int64_t columns,
+              TilePrefetcher& prefetcher) {
+#define JAXOPS_FUNCTION(name, inputs) run_function<Loop::k##name>,
+  static constexpr decltype(&run_function<Loop::kExp>) kFunctions[] = {
+      JAXOPS_STEPS(JAXOPS_FUNCTION)};
+#undef JAXOPS_FUNCTION
+  const int64_t size = round_up(pass.per_row ? rows : rows * columns, kLanes<float>);
+  const float* const from = places[pass.from];
+  float* const to = places[pass.to];
+  switch (pass.kind) {
+    case TilePass::kChain:
+      if (size >= kChainValues) run_chain<8>(pass.chain, places, 0, size, prefetcher);
+      if (const int64_t rest = size % kChainValues)
+        run_chain<1>(pass.chain, places, size - rest, size, prefetcher);
+      return;
+    case TilePass::kFunction:
+      return kFunctions[pass.operation](from, to, size, prefetcher);
+    case TilePass::kReduce:
+      for (int64_t row = 0; row < rows; ++row) {
+        to[row] =
+            (pass.operation == Loop::kRowSum ? sum_of : maximum_in)(from + row * columns, columns);
+      }
+      return;
+    case TilePass::kSpread:
+      // Each row's last vector runs over into the next row, which then overwrites it.
+      for (int64_t row = 0; row < rows; ++row) {
+        const Floats value = splat(from[row]);
+        for (int64_t i = 0; i < columns; i += kLanes<float>) store(to + row * columns + i, value);
+      }
+  }
 }
 
 }  // namespace jaxops::cpu

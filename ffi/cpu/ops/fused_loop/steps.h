@@ -1,14 +1,38 @@
-// The elementwise operations of a fused loop, each run on a tile of values that is in L1.
+// Runs one pass of a fused loop on a tile of values that is in L1.
 #pragma once
 
-#include "ffi/common/calls/fused_loop.h"
+#include "ffi/cpu/ops/fused_loop/schedule.h"
+#include "ffi/cpu/vector/simd.h"
 
 namespace jaxops::cpu {
 
-// `size` is a whole number of vectors. The result may be one of the inputs.
-using StepKernel = void (*)(float* result, const float* a, const float* b, const float* c,
-                            const float* d, int64_t size);
+// The values that a chain holds in registers.
+inline constexpr int64_t kChainValues = 8 * kLanes<float>;
 
-StepKernel kernel_of(FusedLoopCall::Operation operation);
+// Prefetches the next tile of each whole array, a little with each block of arithmetic. Most passes
+// touch no new memory, so otherwise the two would not overlap.
+struct TilePrefetcher {
+  std::vector<const float*> arrays;
+  int64_t per_block = 0, wanted = 0, done = 0, size = 0;  // in values of each array
+
+  void start(int64_t tile_size, int64_t passes) {
+    arrays.clear();
+    per_block = ceil_div(kChainValues, std::max<int64_t>(passes, 1));
+    wanted = done = 0, size = tile_size;
+  }
+
+  JAXOPS_INLINE void advance() {
+    wanted = std::min(wanted + per_block, size);
+    for (; done < wanted; done += 64 / sizeof(float)) {
+      for (const float* array : arrays) prefetch(array, done);
+    }
+  }
+};
+
+// Reads and writes whole vectors, past the tile's end if need be.
+void run_pass(const TilePass& pass, float* const* places, int64_t rows, int64_t columns,
+              TilePrefetcher& prefetcher);
+
+float sum_of(const float* values, int64_t size);
 
 }  // namespace jaxops::cpu

@@ -1,5 +1,4 @@
-// The fused loop's interpreter: assigns scratch to values, then loads, computes and stores each
-// tile.
+// Chooses a fused loop's tile, and points its passes at one tile after another.
 #include "ffi/cpu/ops/fused_loop/tiles.h"
 
 #include <numeric>
@@ -9,8 +8,9 @@
 namespace jaxops::cpu {
 namespace {
 
-constexpr int64_t kFloatLanes = kLanes<float>, kLineValues = 16;
+constexpr int64_t kFloatLanes = kLanes<float>;
 constexpr int64_t kBlockColumns = FusedLoopCall::kMaxRaggedColumns;  // which are one block
+static_assert(FusedLoopCall::kMaxReducedColumns <= kBlockColumns);
 // Float32 sums take this many tiles, and then move into float64 ones.
 constexpr int64_t kTilesPerSum = 64;
 
@@ -23,61 +23,31 @@ void fill(float* to, float value, int64_t size) {
   for (int64_t i = 0; i < size; i += kFloatLanes) store(to + i, splat(value));
 }
 
-float sum_of(const float* values, int64_t size) {
-  Vec<float> even{}, odd{};
-  for_vectors<float>(size, [&](int64_t i, auto lanes) JAXOPS_LAMBDA {
-    even += load(values + i, lanes);
-    std::swap(even, odd);
-  });
-  return sum_lanes(even + odd)[0];
-}
-
 }  // namespace
 
-TileLayout::TileLayout(const FusedLoopCall& loop, int64_t l1_bytes)
-    : slot(loop.values()), written(loop.values(), -1) {
-  const int first_step = loop.values() - int(loop.steps.size());
-  std::vector<int> last_use(loop.values()), free_slots;
-  for (int value = first_step; value < loop.values(); ++value) {
-    for (const int input : loop.steps[value - first_step].inputs) last_use[input] = value;
-  }
-  for (const Array& result : loop.results) last_use[result.value] = loop.values();
-  for (size_t i = 0; i < loop.results.size(); ++i) {
-    const Array& result = loop.results[i];
-    // A result that aliases an operand cannot be written until nothing more reads that operand.
-    const bool waits = std::any_of(loop.operands.begin(), loop.operands.end(), [&](const Array& a) {
-      return a.tensor->data == result.tensor->data && last_use[a.value] > result.value;
-    });
-    if (result.is_full() && !waits) written[result.value] = int(i);
-  }
-  for (int value = 0; value < loop.values(); ++value) {
-    if (value >= first_step) {
-      for (const int input : loop.steps[value - first_step].inputs) {
-        if (input < first_step || last_use[input] != value) continue;
-        free_slots.push_back(slot[input]);
-        last_use[input] = 0;
-      }
-    }
-    slot[value] = free_slots.empty() ? slots++ : free_slots.back();
-    if (!free_slots.empty()) free_slots.pop_back();
-  }
-
-  const int64_t arrays = slots + int64_t(loop.results.size());
-  const int64_t room = std::clamp<int64_t>(l1_bytes * 3 / 4 / 4 / arrays, 256, 1024);
+TileLayout::TileLayout(const FusedLoopCall& loop, int64_t l1_bytes) : schedule(loop) {
+  const int64_t arrays = schedule.places;
+  const auto reduces = [](const FusedLoopCall::LoopStep& step) { return step.reduces(); };
+  const int64_t room = std::clamp<int64_t>(l1_bytes * 3 / 4 / 4 / arrays, 512, 1024);
   block_columns = round_up(ceil_div(loop.columns, ceil_div(loop.columns, kBlockColumns)), 16);
   block_columns = std::min(block_columns, loop.columns);
-  columns =
-      std::min(block_columns, round_up(ceil_div(block_columns, ceil_div(block_columns, room)), 16));
+  columns = std::min(block_columns, round_up(ceil_div(block_columns, ceil_div(block_columns, room)),
+                                             kChainValues));
+  if (std::any_of(loop.steps.begin(), loop.steps.end(), reduces)) columns = loop.columns;
   rows = columns < loop.columns ? 1 : std::max<int64_t>(room / columns, 1);
-  // A tile of whole vectors needs no copies.
-  const int64_t whole = kFloatLanes / std::gcd(columns, kFloatLanes);
-  if (rows > whole) rows -= rows % whole;
+  // A tile of whole vectors needs no copies, and one of whole blocks is faster still.
+  for (const int64_t multiple : {kChainValues, kFloatLanes}) {
+    const int64_t whole = multiple / std::gcd(columns, multiple);
+    if (whole > rows + rows / 2) continue;
+    rows = std::max(rows - rows % whole, whole);
+    break;
+  }
   rows = std::min(rows, loop.rows);
 }
 
 int64_t TileLayout::scratch_size(const FusedLoopCall& loop) const {
   const auto sums_rows = [](const Array& result) { return !result.has_rows; };
-  return slots * size() +
+  return schedule.places * size() +
          span() * (std::count_if(loop.operands.begin(), loop.operands.end(), is_column_vector) +
                    std::count_if(loop.results.begin(), loop.results.end(), sums_rows));
 }
@@ -88,20 +58,27 @@ TileRunner::TileRunner(const FusedLoopCall& loop, const TileLayout& layout)
       scratch_(layout.scratch_size(loop)),
       totals_(loop.results.size(), layout.block_columns),
       sources_(loop.operands.size()),
-      values_(loop.values()),
+      places_(layout.schedule.places),
       broadcast_from_(loop.operands.size()) {
-  float* next = scratch_.data() + layout.slots * layout.size();
+  float* next = scratch_.data() + layout.schedule.places * layout.size();
   const auto take_if = [&](bool needed) {
     return needed ? std::exchange(next, next + layout.span()) : nullptr;
   };
   for (const Array& operand : loop.operands)
     broadcasts_.push_back(take_if(is_column_vector(operand)));
   for (const Array& result : loop.results) sums_.push_back(take_if(!result.has_rows));
-  for (int value = 0; value < loop.values(); ++value) values_[value] = slot_of(value);
+  for (int place = 0; place < layout.schedule.places; ++place) places_[place] = scratch_of(place);
   for (size_t i = 0; i < loop.constants.size(); ++i) {
-    fill(slot_of(int(loop.operands.size() + i)), loop.constants[i], layout.size());
+    fill(scratch_of(int(loop.operands.size() + i)), loop.constants[i], layout.size());
   }
-  for (const auto& step : loop.steps) kernels_.push_back(kernel_of(step.operation));
+  for (size_t i = 0; i < loop.results.size(); ++i) {
+    const std::vector<int>& later = layout.schedule.read_later[i];
+    waits_.push_back(std::any_of(later.begin(), later.end(), [&](int operand) {
+      return loop.operands[operand].tensor->data == loop.results[i].tensor->data;
+    }));
+  }
+  for (const TilePass& pass : layout.schedule.passes)
+    whole_passes_ += pass.kind <= TilePass::kFunction && !pass.per_row;
 }
 
 void TileRunner::begin_block(int64_t slice, Range columns) {
@@ -111,7 +88,7 @@ void TileRunner::begin_block(int64_t slice, Range columns) {
     if (operand.has_rows) continue;
     const float* const first = sources_[i] + (operand.has_columns ? columns.begin : 0);
     if (std::exchange(broadcast_from_[i], first) == first) continue;
-    if (!operand.has_columns) fill(slot_of(i), *first, layout_.size());
+    if (!operand.has_columns) fill(scratch_of(i), *first, layout_.size());
     for (int64_t row = 0; operand.has_columns && row < layout_.rows; ++row) {
       copy(broadcasts_[i] + row * columns.size(), first, columns.size());
     }
@@ -123,71 +100,58 @@ void TileRunner::begin_block(int64_t slice, Range columns) {
   }
 }
 
-void TileRunner::load(const LoopTile& tile) {
-  next_tiles_.clear();
+// A tile that ends inside a vector goes through scratch, since passes take whole vectors.
+void TileRunner::place_operands(const LoopTile& tile) {
   for (const Array& operand : loop_.operands) {
     const int i = operand.value;
     if (operand.is_full()) {
-      values_[i] = sources_[i] + tile.offset;
-      next_tiles_.push_back(values_[i] + tile.size());
+      places_[i] = const_cast<float*>(sources_[i]) + tile.offset;
+      prefetcher_.arrays.push_back(places_[i] + tile.size());
       if (tile.size() % kFloatLanes == 0) continue;
-      copy(slot_of(i), values_[i], tile.size());
-      values_[i] = slot_of(i);
+      copy(scratch_of(i), places_[i], tile.size());
+      places_[i] = scratch_of(i);
     } else if (operand.has_columns) {
-      values_[i] = broadcasts_[i] + tile.within;
-    } else if (operand.has_rows && tile.within == 0) {
-      float* const to = slot_of(i);
-      for (int64_t row = 0; row < tile.rows; ++row) {
-        const Vec<float> value = splat(sources_[i][tile.row + row]);
-        for_vectors<float>(tile.columns, [&](int64_t at, auto lanes) JAXOPS_LAMBDA {
-          store(to + row * tile.columns + at, value, lanes);
-        });
-      }
+      places_[i] = broadcasts_[i] + tile.within;
+    } else if (operand.has_rows) {
+      copy(places_[i], sources_[i] + tile.row, tile.rows);
     }
   }
 }
 
-void TileRunner::compute(const LoopTile& tile, float* const* targets) {
-  const int64_t size = round_up(tile.size(), kFloatLanes), steps = int64_t(kernels_.size());
-  if (steps == 0) return;
+void TileRunner::place_results(const LoopTile& tile, float* const* targets) {
+  const bool is_whole = tile.size() % kFloatLanes == 0;
   for (size_t i = 0; i < loop_.results.size(); ++i) {
-    if (loop_.results[i].is_full()) next_tiles_.push_back(targets[i] + tile.offset + tile.size());
-  }
-  // Most steps touch no new memory, so each prefetches its share of the next tile.
-  const int64_t share = round_up(ceil_div(size, steps), kLineValues);
-  int value = loop_.values() - int(steps);
-  for (int64_t i = 0; i < steps; ++i, ++value) {
-    for (const float* array : next_tiles_) {
-      for (int64_t at = i * share; at < std::min(size, (i + 1) * share); at += kLineValues) {
-        prefetch(array, at);
-      }
+    const int place = layout_.schedule.first_result + int(i);
+    places_[place] = scratch_of(place);
+    if (loop_.results[i].is_full()) {
+      prefetcher_.arrays.push_back(targets[i] + tile.offset + tile.size());
+      if (is_whole && !waits_[i]) places_[place] = targets[i] + tile.offset;
+    } else if (sums_[i]) {
+      if (is_whole) places_[place] = sums_[i] + tile.within;
+      if (!is_whole) fill(places_[place], 0, tile.size());
     }
-    const int result = size == tile.size() ? layout_.written[value] : -1;
-    float* const to = result < 0 ? slot_of(value) : targets[result] + tile.offset;
-    const auto& [a, b, c, d] = loop_.steps[i].inputs;
-    kernels_[i](to, values_[a], values_[b], values_[c], values_[d], size);
-    values_[value] = to;
   }
 }
 
 void TileRunner::finish(const LoopTile& tile, float* const* targets) {
+  const TileSchedule& schedule = layout_.schedule;
   for (size_t i = 0; i < loop_.results.size(); ++i) {
-    const Array& result = loop_.results[i];
-    const float* const values = values_[result.value];
-    if (sums_[i]) {
-      accumulate(sums_[i] + tile.within, values, tile.size());
-    } else if (!result.has_columns) {
-      for (int64_t row = 0; row < tile.rows; ++row) {
-        float& total = targets[i][tile.row + row];
-        total = (tile.within ? total : 0) + sum_of(values + row * tile.columns, tile.columns);
-      }
+    for (int64_t row = 0; schedule.summed_from[i] >= 0 && row < tile.rows; ++row) {
+      const float* const values = places_[schedule.summed_from[i]] + row * tile.columns;
+      float& total = targets[i][tile.row + row];
+      total = (tile.within ? total : 0) + sum_of(values, tile.columns);
     }
   }
   // Last, since these may overwrite operands that the sums read.
   for (size_t i = 0; i < loop_.results.size(); ++i) {
-    const float* const values = values_[loop_.results[i].value];
-    if (loop_.results[i].is_full() && values != targets[i] + tile.offset) {
-      copy(targets[i] + tile.offset, values, tile.size());
+    const float* const staged = scratch_of(schedule.first_result + int(i));
+    if (schedule.summed_from[i] >= 0 || places_[schedule.first_result + i] != staged) continue;
+    if (sums_[i]) {
+      accumulate(sums_[i] + tile.within, staged, tile.size());
+    } else if (loop_.results[i].has_columns) {
+      copy(targets[i] + tile.offset, staged, tile.size());
+    } else {
+      copy(targets[i] + tile.row, staged, tile.rows);
     }
   }
 }
@@ -228,8 +192,11 @@ void TileRunner::run(int64_t slice, Range rows, Range columns, float* const* tar
                           std::min(layout_.columns, columns.end - column),
                           row * loop_.columns + column,
                           column - columns.begin};
-      load(tile);
-      compute(tile, targets);
+      prefetcher_.start(tile.size(), whole_passes_);
+      place_operands(tile);
+      place_results(tile, targets);
+      for (const TilePass& pass : layout_.schedule.passes)
+        run_pass(pass, places_.data(), tile.rows, tile.columns, prefetcher_);
       finish(tile, targets);
     }
     if (++unflushed == kTilesPerSum || row + layout_.rows >= rows.end) {

@@ -12,18 +12,17 @@
 
 namespace jaxops::cpu {
 
-// What all workers share: the tile's shape, and where each value lives.
+// What all workers share: the passes, and the tile's shape.
 struct TileLayout {
-  int64_t rows, columns;     // of a tile
-  int64_t block_columns;     // the most that one work item covers
-  std::vector<int> slot;     // by value: its tile of scratch, which steps use in turn
-  std::vector<int> written;  // by value: the result into which its step writes, or -1
-  int slots = 0;
+  TileSchedule schedule;
+  int64_t rows, columns;  // of a tile
+  int64_t block_columns;  // the most that one work item covers
 
   TileLayout(const FusedLoopCall& loop, int64_t l1_bytes);
 
-  // The values in a tile, and in a tile's rows across a block. Both are whole cache lines.
-  int64_t size() const { return round_up(rows * columns, 16); }
+  // The values in a tile, and in a tile's rows across a block. Both are whole cache lines,
+  // and a tile has one to spare.
+  int64_t size() const { return round_up(rows * columns, 16) + 16; }
   int64_t span() const { return round_up(rows * block_columns, 16); }
   int64_t scratch_size(const FusedLoopCall& loop) const;
 };
@@ -44,10 +43,10 @@ class TileRunner {
     int64_t size() const { return rows * columns; }
   };
 
-  float* slot_of(int value) const { return scratch_.data() + layout_.slot[value] * layout_.size(); }
+  float* scratch_of(int place) const { return scratch_.data() + place * layout_.size(); }
   void begin_block(int64_t slice, Range columns);
-  void load(const LoopTile& tile);
-  void compute(const LoopTile& tile, float* const* targets);
+  void place_operands(const LoopTile& tile);
+  void place_results(const LoopTile& tile, float* const* targets);
   void finish(const LoopTile& tile, float* const* targets);
   void flush_sums(int64_t columns);
   void write_sums(Range columns, float* const* targets);
@@ -55,12 +54,14 @@ class TileRunner {
   const FusedLoopCall& loop_;
   const TileLayout& layout_;
   ScratchBuffer<float> scratch_;
-  ScratchBuffer<double> totals_;                // (results, block_columns)
-  std::vector<const float*> sources_, values_;  // each operand's slice, and each value's tile
-  std::vector<const float*> broadcast_from_;    // what each broadcast operand's copy now holds
-  std::vector<float*> broadcasts_, sums_;       // by operand and by result, `span` long or null
-  std::vector<StepKernel> kernels_;
-  std::vector<const float*> next_tiles_;  // the next tile of each full array
+  ScratchBuffer<double> totals_;       // (results, block_columns)
+  std::vector<const float*> sources_;  // each operand's slice
+  std::vector<float*> places_;
+  std::vector<const float*> broadcast_from_;  // what each broadcast operand's copy now holds
+  std::vector<float*> broadcasts_, sums_;     // by operand and by result, `span` long or null
+  std::vector<bool> waits_;  // by result: it overwrites an operand that a later step reads
+  int64_t whole_passes_ = 0;
+  TilePrefetcher prefetcher_;
 };
 
 }  // namespace jaxops::cpu

@@ -20,8 +20,8 @@ struct DepthwiseTile {
   int64_t source_line, target_line, count;
 
   template <int kUsed>
-  [[gnu::noinline]] void convolve(const float* kernel, int64_t tap_step, const Epilogue<float>& fused,
-                                  int64_t channels) const {
+  [[gnu::noinline]] void convolve(const float* kernel, int64_t tap_step,
+                                  const Epilogue<float>& fused, int64_t channels) const {
     const uintptr_t pixel = channels * sizeof(float), line = source_line * sizeof(float);
     for_vectors<float>(channels, [&](int64_t channel, auto lanes) JAXOPS_LAMBDA {
       Vec<float> sums[kUsed][kPixels];
@@ -126,8 +126,12 @@ void run(const ConvProblem<float>& problem, const Epilogue<float>& fused,
         lines == kLines ? tile.template convolve<kLines>(kernel, tap_step, fused, channels)
                         : tile.template convolve<1>(kernel, tap_step, fused, channels);
         for (int64_t i = 0; i < lines; ++i) {
-          remaining.apply_in_place(
-              {problem.target(), channels, written + i * image.output[2], tile.count, 1, {0, channels}});
+          remaining.apply_in_place({problem.target(),
+                                    channels,
+                                    written + i * image.output[2],
+                                    tile.count,
+                                    1,
+                                    {0, channels}});
         }
       }
     });
@@ -138,8 +142,8 @@ void run(const ConvProblem<float>& problem, const Epilogue<float>& fused,
 
 bool has_unrolled_kernel(const Layer& layer) {
   const int64_t taps = layer.window[2], stride = layer.strides[2];
-  const bool slides = layer.direction == Direction::kForward ? stride <= 2
-                                                             : layer.is_input_grad() && stride == 1;
+  const bool slides =
+      layer.direction == Direction::kForward ? stride <= 2 : layer.is_input_grad() && stride == 1;
   return slides && layer.rank == 2 && (taps == 3 || taps == 5) && layer.window[1] == taps &&
          layer.strides[1] == stride && layer.dilation == Spatial{1, 1, 1};
 }
@@ -147,7 +151,8 @@ bool has_unrolled_kernel(const Layer& layer) {
 void run_unrolled_kernel(const ConvProblem<float>& problem, const Epilogue<float>& fused,
                          const Epilogue<float>& remaining, const Workers& workers) {
   constexpr decltype(&run<3, 1>) kByShape[2][2] = {{run<3, 1>, run<3, 2>}, {run<5, 1>, run<5, 2>}};
-  kByShape[problem.layer.window[2] == 5][problem.layer.strides[2] == 2](problem, fused, remaining, workers);
+  kByShape[problem.layer.window[2] == 5][problem.layer.strides[2] == 2](problem, fused, remaining,
+                                                                        workers);
 }
 
 }  // namespace jaxops::cpu

@@ -120,8 +120,7 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
   const int64_t target_width = layer.target_channels();
   const bool in_place = whole && tiling.in_place;
   const Epilogue<T>& epilogue = problem.epilogue;
-  const bool fuses_post_ops =
-      whole && subconv.has_contiguous_target();
+  const bool fuses_post_ops = whole && subconv.has_contiguous_target();
   const PostOps<T> all_post_ops(problem.target(), target_width, target_width, epilogue.bias,
                                 epilogue.residual, epilogue.activation);
 

@@ -16,9 +16,10 @@ ProductBlocking block_product(const Layer& layer, int64_t pixels, bool prepacked
   const int64_t inputs = layer.input_channels, outputs = layer.output_channels;
   const Strides x{inputs, 1}, w{outputs, 1}, y{outputs, 1};
   const ProductLayout layout =
-      layer.is_kernel_grad()  ? ProductLayout{{inputs, outputs, pixels}, x.transposed(), y, w}
-      : layer.is_input_grad() ? ProductLayout{{pixels, inputs, outputs}, y, w.transposed(), x}
-                              : ProductLayout{{pixels, outputs, inputs}, x, w, y, 1, prepacked, true};
+      layer.is_kernel_grad() ? ProductLayout{{inputs, outputs, pixels}, x.transposed(), y, w}
+      : layer.is_input_grad()
+          ? ProductLayout{{pixels, inputs, outputs}, y, w.transposed(), x}
+          : ProductLayout{{pixels, outputs, inputs}, x, w, y, 1, prepacked, true};
   return {layout, sizeof(T), layer.machine, workers};
 }
 
@@ -34,10 +35,10 @@ void run_product(const ConvProblem<T>& problem, const Workers& workers) {
   const Layer& layer = problem.layer;
   const auto& [bias, residual, activation] = problem.epilogue;
   const T* const kernel = problem.packed ? problem.packed : problem.w;
-  const auto operands =
-      layer.is_kernel_grad()
-          ? ProductOperands<T>{problem.x, problem.y, problem.w}
-          : ProductOperands<T>{problem.source(), kernel, problem.target(), bias, residual, activation};
+  const auto operands = layer.is_kernel_grad() ? ProductOperands<T>{problem.x, problem.y, problem.w}
+                                               : ProductOperands<T>{problem.source(), kernel,
+                                                                    problem.target(), bias,
+                                                                    residual,         activation};
   run_products<T>(
       block_product<T>(layer, problem.images.output_pixels(), problem.packed, workers.count()),
       [&](int64_t) { return operands; }, workers);

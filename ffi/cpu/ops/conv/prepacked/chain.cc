@@ -177,7 +177,9 @@ class Chain {
     return cycles;
   }
 
-  int64_t whole_size(size_t stage) const { return has_band(stage) ? stages_[stage].input_size() : 0; }
+  int64_t whole_size(size_t stage) const {
+    return has_band(stage) ? stages_[stage].input_size() : 0;
+  }
   int64_t whole_bytes() const {
     int64_t values = 0;
     for (size_t i = 0; i < stages_.size(); ++i) values += whole_size(i);
@@ -294,7 +296,7 @@ class Chain {
   int64_t images_, height_, width_, channels_;  // of y
   int64_t pieces_;
   bool by_stage_;
-  int64_t lines_ = 1;                           // of y, in a band
+  int64_t lines_ = 1;  // of y, in a band
 };
 
 Plan plan(const Call& call, const Context& context) {

@@ -13,7 +13,8 @@ Plan plan_packing(const Call& call, const Context& context) {
   call.expect_counts(1, 1);
   const PackedKernel described(call.attributes);
   const PackedLayout layout(described);
-  const Tensor *kernel = &call.operands[0].expect("the kernel", DataType::kFloat32, described.shape),
+  const Tensor *kernel =
+                   &call.operands[0].expect("the kernel", DataType::kFloat32, described.shape),
                *packed = context.describe_only ? nullptr : &layout.expect(call.results[0]);
   return {"vector", [=] { layout.pack(kernel->as<float>(), packed->as<float>()); }, "",
           layout.size() * int64_t(sizeof(float))};
