@@ -117,6 +117,10 @@ def _drop_in_targets(name: str, mean: float, least: float) -> list[Target]:
     ]
 
 
+def _one_and_two_cores(_: Case) -> list[Entrant]:
+    return [Entrant("two cores", "jaxops", cores=2), Entrant("one core", "jaxops", cores=1)]
+
+
 def _batch_times(factor: int, column: str) -> Entrant:
     def change(case: Any) -> Case:
         return dataclasses.replace(case, batch=case.batch * factor)
@@ -147,9 +151,15 @@ VS_ENGINES = Figure(
     ("freeze", "ONNX Runtime", "OpenVINO"),
     lambda ours, *theirs: min(theirs) / ours,
 )
+TWO_CORES = Figure("speed-up", ("two cores", "one core"))
 TEN_TIMES = ("batch", "10 x batch")
 
 CONV, RAGGED = load("conv", cases.Conv), load("ragged", cases.RaggedConv)
+DENSE = [
+    cases.Conv(f"{model}_{layer}", batch, [tokens], inputs * width, outputs * width, kernel=1)
+    for model, batch, tokens, width in (("vit_s", 4, 197, 384), ("bert_base", 8, 128, 768))
+    for layer, inputs, outputs in (("projection", 1, 1), ("up", 1, 4), ("down", 4, 1))
+]
 CONV_TARGETS = (
     Target(VS_TORCH, MEAN, 2.3),
     Target(VS_TORCH, "least", 1.0),
@@ -183,6 +193,13 @@ SUITES = {
         load("conv_other", cases.Conv),
         _three_engines,
         CONV_TARGETS,
+    ),
+    "dense": Suite(
+        "A transformer's dense layers, as the 1x1 convolutions that `accelerate` makes of them",
+        DENSE,
+        _three_engines,
+        (Target(VS_TORCH, MEAN), Target(VS_JAX, MEAN)),
+        turn=2,
     ),
     "ragged": Suite(
         "Ragged convolution, against padded JAX and the better of PyTorch's padding and loop",
@@ -293,9 +310,17 @@ SUITES = {
     "cores": Suite(
         "Two cores against one",
         _named([*CONV, *RAGGED], "resnet_3x3_56", "resnet_1x1", "single_image_3x3", "feature_maps"),
-        lambda _: [Entrant("two cores", "jaxops", cores=2), Entrant("one core", "jaxops", cores=1)],
-        (Target(Figure("speed-up", ("two cores", "one core")), MEAN, 1.8),),
+        _one_and_two_cores,
+        (Target(TWO_CORES, MEAN, 1.8),),
         weight=0.5,
+    ),
+    "frozen_cores": Suite(
+        "Two cores against one, under `freeze` at batch 1",
+        [case for case in inference.CASES if case.batch == 1],
+        _one_and_two_cores,
+        (Target(TWO_CORES, MEAN, 1.7), Target(TWO_CORES, "least", 1.5)),
+        weight=2,
+        turn=3,
     ),
     "batch": Suite(
         "Ten times the batch",
@@ -317,9 +342,9 @@ SUITES = {
         ],
         (
             Target(VS_ENGINES, MEAN, 1.15),
-            Target(VS_ENGINES, MEAN, 1.15, "batch 1"),
+            Target(VS_ENGINES, MEAN, 1.3, "batch 1"),
             Target(VS_ENGINES, MEAN, 1.15, "batch 8"),
-            Target(VS_ENGINES, "least", 0.85),
+            Target(VS_ENGINES, "least", 1.0),
         ),
         weight=8,
         turn=4,
@@ -331,7 +356,7 @@ SUITES = {
             Entrant("chosen", "jaxops", "automatic"),
             *(Entrant("best forced", "jaxops", kernel) for kernel in KERNELS),
         ],
-        (Target(REGRET, MEAN, 1.05, is_ceiling=True), Target(REGRET, "greatest", 1.5)),
+        (Target(REGRET, MEAN, 1.05, is_ceiling=True), Target(REGRET, "greatest", 1.3)),
         weight=0.2,
         by_default=False,
         turn=0.2,

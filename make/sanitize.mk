@@ -2,12 +2,12 @@
 
 sanitize: sanitize-threads sanitize-memory
 
-# The pool adapter, scratch and the cache under ThreadSanitizer. It needs addresses that are not
+# The team of threads, scratch and the cache under ThreadSanitizer. It needs addresses that are not
 # randomised as widely as recent kernels do.
 sanitize-threads:
 	mkdir -p build
 	$(CXX) -std=c++17 -O1 -g -Wall -Wextra -fsanitize=thread -I. -o build/threads_test \
-	  tests/native/threads_test.cc ffi/cpu/runtime/workers.cc ffi/cpu/runtime/scratch.cc
+	  tests/native/threads_test.cc ffi/cpu/module/team.cc ffi/cpu/runtime/scratch.cc
 	setarch -R build/threads_test
 
 # The kernels under AddressSanitizer and UBSan, in an environment that borrows the usual one's
@@ -18,7 +18,8 @@ SANITIZED := $(VENV)-sanitize
 ASAN_OPTIONS ?= detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2:quarantine_size_mb=64
 SANITIZED_TESTS ?= tests/core/test_random_shapes.py tests/robustness/test_conv_fuzz.py \
   tests/robustness/test_handlers.py tests/layers/test_pool.py tests/layers/test_batch_norm.py \
-  tests/layers/test_ragged_layers.py tests/whole_model/test_loop_kernel.py tests/freezing/test_layers.py
+  tests/layers/test_ragged_layers.py tests/whole_model/test_loop_kernel.py tests/whole_model/test_product_kernel.py \
+  tests/freezing/test_layers.py
 sanitize-memory: $(VENV)/.build $(VENV)/.test
 	$(RUN) -m venv --without-pip $(SANITIZED)
 	echo $(call SITE_PACKAGES,$(VENV)) > $(call SITE_PACKAGES,$(SANITIZED))/borrowed.pth

@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -29,6 +30,14 @@ def test_smoke_run(tmp_path):
     assert not plain["kernels"]
     assert plain["compile_seconds"] > 0
     assert "| photos_stem " in (tmp_path / "results.md").read_text(encoding="utf-8")
+
+
+def test_simulation_smoke_run():
+    options = ["--smoke", "--cases", "quickstart_cnn", "--threads", "4", "--losses", "1"]
+    command = [sys.executable, "-m", "benchmarks.simulate", *options]
+    root = pathlib.Path(__file__).parents[1]
+    printed = subprocess.run(command, cwd=root, check=True, capture_output=True, text=True).stdout
+    assert re.search(r"\| quickstart_cnn \| [\d.]+ \| [\d.]+x, \d+ MiB \|", printed)
 
 
 def row(name, ours, *torch, jax):

@@ -69,6 +69,7 @@ WINDOW |= {"ceil_mode": ZERO, "max_size": pair(-1)}
 LRN = {"size": np.int64(3), "alpha": 1.0, "beta": 0.75, "k": 1.0, "axis": -ONE}
 PROGRAM = {"size": np.array([4, 3]), "constants": pair(0), "outputs": pair(4)}
 PROGRAM |= {"steps": np.array([4, 0, 1, 2])}
+LABELS = {"left": np.array([3, 0, 2]), "right": np.array([1, 3, 2]), "result": np.array([3, 0, 1])}
 
 X, W, Y, BIAS = f32(1, 2, 4, 4, 3), f32(1, 3, 3, 3, 5), f32(1, 2, 4, 4, 5), f32(1, 5)
 X_ROWS, Y_ROWS, COLUMNS = f32(1, 6, 3), f32(1, 6, 5), f32(1, 6, 27)
@@ -92,6 +93,7 @@ CALLS = {
     "lrn_grad": Call([X, X], [X], LRN | {"transpose": ONE}),
     "fused_loop": Call([X, f32(1, 2, 1, 1, 3)], [X, f32(1, 2, 4, 1, 3)], PROGRAM),
     "resample": Call([X, f32(1, 4, 6)], [f32(1, 2, 4, 6, 3)], {}),
+    "matmul": Call([f32(1, 2, 4, 3), f32(1, 5, 2, 3)], [f32(1, 2, 4, 5)], LABELS),
 }
 
 BAD_VALUES = {
@@ -109,6 +111,8 @@ BAD_VALUES = {
     "axis": [ZERO, np.int64(-6)],
     "size": [ZERO, pair(0), pair(4)],
     "steps": [np.array([99, 0, 1]), np.array([0, 0, 4]), np.array([0, 1]), np.array([0, -1, 0])],
+    "left": [np.array(labels) for labels in ([0, 2, 3], [3, 1, 2], [4, 0, 2], [0, 0, 2], [2])],
+    "result": [np.array(labels) for labels in ([3, 0, 2], [3, 3, 0, 1], [3, 1, 0], [0])],
     "outputs": [pair(5), np.array([4])],
 }
 
@@ -173,6 +177,19 @@ def test_a_ragged_loop_refuses_inconsistent_calls():
     sliced_rows = dataclasses.replace(call, operands=[f32(1, 3, 4, 3), *operands[1:]])
     assert_refused("fused_loop", [*bad_calls(call), sliced_rows])
     assert call.run("fused_loop")[1][0, :, 0, 0].tolist() == [1, 1, 2]
+
+
+def test_a_loop_that_overwrites_and_reduces_refuses_inconsistent_calls():
+    attributes = PROGRAM | {"slices": np.int64(2), "aliases": pair(0), "outputs": pair(5)}
+    attributes |= {"steps": np.array([4, 0, 1, 2, 24, 4])}
+    call = Call([f32(1, 6, 4), f32(1, 1, 1, 3)], [f32(1, 6, 4), f32(1, 2, 4, 1)], attributes)
+    wide = Call([f32(1, 1, 4, 4097)] * 2, [f32(1, 1, 4, 4097)] * 2, attributes)
+    changes = {"slices": ONE}, {"slices": -ONE}, {"aliases": pair(1)}, {"aliases": None}
+    changed = [dataclasses.replace(call, attributes=attributes | change) for change in changes]
+    too_long = attributes | {"slices": ONE, "size": np.array([4, 4097])}
+    changed.append(dataclasses.replace(wide, attributes=too_long))
+    assert "at most 4096" in assert_refused("fused_loop", changed)[-1]
+    assert all((result == 3).all() for result in call.run("fused_loop"))
 
 
 def packed_calls():

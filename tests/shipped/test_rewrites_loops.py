@@ -181,3 +181,56 @@ def test_a_loop_spreads_no_operand_far_beyond_what_is_in_memory():
     pairs = jax.ShapeDtypeStruct((2**16, 2), np.float32)
     assert scratch(fast(lambda x: x.sum(1)), pairs) < pairs.size
     assert targets(fast(lambda a, b: (a * b).sum(1)), factors[0], factors[0])
+
+
+def layer_norm(x, scale):
+    centred = x - x.mean(-1, keepdims=True)
+    return centred * lax.rsqrt((centred**2).mean(-1, keepdims=True) + 1e-5) * scale
+
+
+ROW_FUNCTIONS = {
+    "layer norm": layer_norm,
+    "softmax": lambda x, scale: jax.nn.softmax(x * scale),
+    "log softmax": lambda x, scale: jax.nn.log_softmax(x * scale),
+    "maximum": lambda x, scale: scale * x / x.max(-1)[..., None],
+    "flag": lambda x, scale: jnp.where((x * scale).sum(-1, keepdims=True) > 0, x, scale * x),
+}
+
+
+@pytest.mark.parametrize("name", ROW_FUNCTIONS)
+def test_a_rows_sum_and_its_use_are_one_pass(name):
+    f, x, scale = ROW_FUNCTIONS[name], normal(4, 50, 97), normal(97, seed=1)
+    assert check(f, x, scale, scaled=1e-6) == {"fused_loop": 1}
+    gradient = jax.grad(lambda *args: jnp.tanh(f(*args)).sum(), (0, 1))
+    assert check(gradient, x, scale, scaled=3e-6)["fused_loop"] <= 2
+
+
+def test_a_softmax_keeps_its_masked_and_spoiled_rows():
+    x = drawn([-np.inf, -1e9, 0, 3], 200, 100)
+    x[0], x[1], x[2, 5], x[3, 5] = -np.inf, -1e9, np.nan, np.inf
+    assert check(jax.nn.softmax, x, rtol=1e-6) == {"fused_loop": 1}
+
+
+def test_rows_of_two_lengths_and_values_that_are_returned():
+    def f(x):
+        groups = x.reshape(-1, 4, 32)
+        total = x.sum(1, keepdims=True)
+        y = (groups - groups.max(2, keepdims=True)).reshape(x.shape) * (total + 1)
+        return y, total + 1, (x - total).sum(0)
+
+    assert check(f, drawn([-1, 0, 2], 300, 128))["fused_loop"] >= 2
+
+
+def test_the_backward_pass_recomputes_inputs_and_writes_in_place():
+    def loss(kernels, x):
+        for kernel in kernels:
+            x = jax.nn.silu(conv(x, kernel))
+        return x.sum()
+
+    kernels, x = [normal(1, 1, 32, 32, seed=i) / 4 for i in range(8)], normal(2, 48, 48, 32)
+    assert check(jax.grad(loss), kernels, x, scaled=2e-6)["conv_kernel_grad"] == 8
+    # One array for each layer, and not its input too.
+    assert scratch(fast(jax.grad(loss)), kernels, x) < 11 * x.nbytes
+    compiled = fast(jax.grad(loss)).lower(kernels, x).compile().as_text()
+    assert "output_to_operand_aliasing" in compiled
+    assert "copy" not in "".join(line for line in compiled.split("\n") if "48,48,32]" in line)

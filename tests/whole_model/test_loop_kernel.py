@@ -132,3 +132,60 @@ def test_a_ragged_loop_spreads_and_sums_by_image(areas, spare, columns, rng):
     for bad in (-1, rows + 1):
         with pytest.raises(jax.errors.JaxRuntimeError, match=f"has {bad} pixels"):
             list(on_every_kernel(loop, [*operands, np.int32([bad, *areas[1:]])]))
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 1), (2, 301, 7), (3, 50, 96), (1, 9, 197), (1, 3, 4096)])
+def test_rows_are_reduced_and_used_in_one_pass(shape, rng):
+    """A softmax, times a function of each row's own value."""
+    x = rng.standard_normal(shape).astype(np.float32) - 5
+    x[0, 0, -1], x[0, 1] = np.nan, -np.inf
+    scale = rng.random((*shape[:2], 1), np.float32)
+    steps = (
+        (Operation.ROW_MAX, (0,)),
+        (Operation.SUBTRACT, (0, 2)),
+        (Operation.EXP, (3,)),
+        (Operation.ROW_SUM, (4,)),
+        (Operation.TANH, (1,)),
+        (Operation.DIVIDE, (6, 5)),
+        (Operation.ROW_MAX, (7,)),
+        (Operation.MULTIPLY, (4, 7)),
+    )
+    forms = shape[1:], *[(shape[1], 1)] * 4
+    loop = FusedLoop(Program((), steps, (9, 2, 5, 8, 7)), shape[1:], (False, False), forms)
+    with np.errstate(invalid="ignore"):
+        largest = x.max(2, keepdims=True).astype(float)
+        total = np.exp(x - largest).sum(2, keepdims=True)
+        factor = np.tanh(scale.astype(float)) / total
+        expected = np.exp(x - largest) * factor, largest, total, factor, factor * shape[2]
+    for results in on_every_kernel(loop, [x, scale]):
+        for found, wanted in zip(results, expected, strict=True):
+            np.testing.assert_allclose(found, wanted, 3e-6, strict=False)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_chains_of_exact_steps(seed):
+    """Each cheap step with each of its inputs in registers, on whole and partial tiles."""
+    rng = np.random.default_rng(seed)
+    slices, rows, columns = 2, int(rng.integers(50, 200)), int(rng.choice([5, 24, 64, 130]))
+    forms = (rows, columns), (rows, columns), (1, columns), (rows, 1), (1, 1)
+    operands = [rng.integers(-2, 3, (slices, *form)).astype(np.float32) for form in forms]
+    values = [np.broadcast_to(a.astype(float), (slices, rows, columns)) for a in operands]
+    exact = [op for op in ORACLES if op not in (Operation.DIVIDE, *range(Operation.SQRT, 23))]
+    steps = []
+    while len(steps) < 120:
+        operation = exact[rng.integers(len(exact))]
+        count, oracle = ORACLES[operation]
+        inputs = rng.integers(len(values), size=count)
+        inputs[rng.integers(count)] = len(values) - 1 if rng.random() < 0.8 else 0
+        if abs(value := oracle(*(values[i] for i in inputs)).astype(float)).max() < 100:
+            steps.append((operation, tuple(map(int, inputs))))
+            values.append(value)
+    outputs = (*map(int, rng.integers(len(values), size=19)), len(values) - 1)
+    kept = forms * 4
+    operands[0] = operands[0].reshape(rows, -1)
+    program = Program((), tuple(steps), outputs)
+    loop = FusedLoop(program, forms[0], (False,) * 5, kept, ((0, 0),), slices=slices)
+    for results in on_every_kernel(loop, operands):
+        for found, output, form in zip(results, outputs, kept, strict=True):
+            wanted = values[output].sum(tuple(1 + i for i in (0, 1) if form[i] == 1))
+            np.testing.assert_array_equal(found.ravel(), wanted.ravel())

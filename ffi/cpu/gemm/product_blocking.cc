@@ -95,28 +95,29 @@ void ProductBlocking::divide(int64_t workers) {
     return item * (double(turns) + 0.15) + kAddUp * partial / double(workers) +
            (k.parts > 1) * 8 * kItem;
   };
-  const auto for_cuts = [&](Split split, int64_t least, int64_t most, auto body) {
-    most = std::max(std::min(most, split.size / least), split.parts);
-    for (; split.parts <= most; ++split.parts) {
-      body(split);
-      // Among many parts, only those counts are tried that the workers can share evenly.
-      if (split.parts >= 16)
-        split.parts = round_up(split.parts + 1, std::max<int64_t>(workers / 4, 2)) - 1;
-    }
-  };
-  const int64_t enough = ceil_div(8 * workers, layout.count);
+  // A ragged batch is cut again in each run, so only likely cuts are tried: ever fewer as the
+  // parts get many, and the rows so that each worker gets a few items.
+  const Split coarse_rows = rows, coarse_columns = columns, coarse_depth = depth;
+  const int64_t enough = ceil_div(4 * workers, layout.count);
+  const int64_t most_rows = std::max(shape.rows / kTileRows, rows.parts);
+  const int64_t most_columns =
+      std::max(std::min(shape.columns / columns.multiple, enough), columns.parts);
+  const int64_t most_depth =
+      std::max(splits_depth ? std::min(shape.depth / 128, enough) : 1, depth.parts);
   double best = std::numeric_limits<double>::infinity();
-  const Split coarse_rows = rows, coarse_columns = columns;
-  for_cuts(depth, 128, splits_depth ? enough + depth.parts : 1, [&](const Split& k) {
-    for_cuts(coarse_columns, coarse_columns.multiple, enough / k.parts + coarse_columns.parts,
-             [&](const Split& n) {
-               for_cuts(coarse_rows, kTileRows, enough / k.parts / n.parts + coarse_rows.parts,
-                        [&](const Split& m) {
-                          if (const double time = cycles(m, n, k); time < best)
-                            best = time, rows = m, columns = n, depth = k;
-                        });
-             });
-  });
+  for (Split k = coarse_depth; k.parts <= most_depth;
+       k.parts += std::min(k.parts, workers - k.parts % workers)) {
+    for (Split n = coarse_columns; n.parts <= most_columns;
+         n.parts += n.parts < 16 ? 1 : 8 - n.parts % 8) {
+      const int64_t others = layout.count * k.parts * n.parts;
+      const int64_t fewest_turns = ceil_div(others * coarse_rows.parts, workers);
+      for (int64_t turns = fewest_turns; turns < fewest_turns + 3; ++turns) {
+        const Split m{shape.rows, std::min(turns * workers / others, most_rows), rows.multiple};
+        if (const double time = cycles(m, n, k); time < best)
+          best = time, rows = m, columns = n, depth = k;
+      }
+    }
+  }
 }
 
 int64_t ProductBlocking::workspace_bytes(int64_t workers) const {

@@ -142,6 +142,10 @@ class Expressions:
     def order_of(self, variable: Var) -> View:
         return self.values[variable].order or views.identity(type_of(variable).size)
 
+    def stage_of(self, variable: Var) -> int:
+        """The first stage that can read a variable which no loop makes."""
+        return self._ready[variable]
+
     def _is_large(self, atom: Atom) -> bool:
         return self._min_size <= type_of(atom).size <= checks.MAX_EXTENT
 
@@ -283,8 +287,10 @@ class Expressions:
             return None
         if moves.keeps_order(equation):
             return first
-        if not elementwise.is_elementwise(equation):
+        if not elementwise.is_elementwise(equation) or max(r.node.depth for r in known) >= _DEEPEST:
             return None
+        for row in known:
+            self.regions.merge(first.reduced, row.reduced)
 
         def along_rows(atom: Atom) -> Node:
             own = type_of(atom).shape
@@ -330,3 +336,5 @@ class Expressions:
             if type_of(atom).size == type_of(result).size:
                 self.regions.add(atom)
                 self.regions.merge(result, atom)
+            if atom in self.row_values:
+                self.regions.merge(result, self.row_values[atom].reduced)

@@ -77,7 +77,9 @@ def _worth_fusing(
         for b in (*buffers, *expressions.reductions.values())
         if b.segments
         or (
-            b.is_sum and type_of(b.variable).size > 1 and _GROWTH * footprints[b.variable] >= b.size
+            b.is_sum
+            and type_of(b.variable).size > 1
+            and _GROWTH * footprints.get(b.variable, 0) >= b.size
         )
     }
     chosen |= {
@@ -228,7 +230,7 @@ def fuse(function: Function, devices: int) -> Function:
     while True:
         expressions = Expressions(function, cost_model.MIN_LOOP, left, apart)
         loops = schedule.plan(expressions, _worth_fusing(function, expressions, footprints))
-        recompute.move_to_backward_pass(function, loops)
+        recompute.move_to_backward_pass(function, expressions, loops)
         refused = [loop for loop in loops if not _fits_the_kernel(loop)]
         if not refused:
             found = list(_calls(function, loops, devices))

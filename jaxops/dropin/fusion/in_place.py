@@ -23,12 +23,10 @@ from jaxops.primitives.packed_conv import conv_chain_p
 def _as_made(operand: Atom, function: Function) -> Atom | None:
     """The same values in the same order, if one of our kernels made them for this one use."""
     producer, in_order = moves.sole_source(function, operand)
-    # XLA copies one of a chain's two results before it lets a loop write over it.
-    if (
-        not producer
-        or not in_order
-        or producer.primitive not in DECLARATIONS.keys() - {conv_chain_p}
-    ):
+    if not producer or not in_order or producer.primitive not in DECLARATIONS:
+        return None
+    # XLA copies one of a chain's two results first, and another loop's may itself be reshaped.
+    if producer.primitive in (conv_chain_p, fused_loop_p):
         return None
     made = moves.before_reshapes(function, operand)
     return made if type_of(made).shape[0] == 1 else None

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from jaxops._graph.atoms import variables
 from jaxops._graph.function import Function
 from jaxops._jax.core import JaxprEqn, Var
-from jaxops.dropin.fusion.expressions import Buffer
+from jaxops.dropin.fusion.expressions import Buffer, Expressions
 from jaxops.dropin.fusion.schedule import Body, Loop, body_of
 from jaxops.primitives.conv import conv_kernel_grad_p
 from jaxops.primitives.var_conv import var_conv_kernel_grad_p
 
+_KERNEL_GRADIENTS = conv_kernel_grad_p, var_conv_kernel_grad_p
 _MOST_CYCLES = 8  # more arithmetic for each vector than this is not cheap
 _LEAST_SIZE = 1 << 16  # values; a smaller array takes too little memory to matter
 
@@ -34,34 +35,41 @@ def _with(body: Body, buffer: Buffer) -> Body | None:
     own = body_of([buffer.node], body.inputs)
     joined = Body(body.steps | own.steps, body.inputs | own.inputs)
     is_cheap = joined.whole_inputs == body.whole_inputs and joined.cost - body.cost <= _MOST_CYCLES
-    if buffer.node in body.inputs or not own.whole_inputs or joined.widths != body.widths:
+    if not own.whole_inputs or joined.widths != body.widths:
         return None
     return joined if is_cheap else None
 
 
-def move_to_backward_pass(function: Function, loops: list[Loop]) -> None:
+def move_to_backward_pass(function: Function, expressions: Expressions, loops: list[Loop]) -> None:
     """Moves each such input's buffer from the loop that first makes it to a later one."""
     # A gradient that some loop needs cannot in turn wait for a loop.
     needed = _needed_by_loops(function, loops)
 
-    def is_late(user: JaxprEqn | None) -> bool:
-        kernel_gradients = conv_kernel_grad_p, var_conv_kernel_grad_p
-        return bool(user and user.primitive in kernel_gradients and user not in needed)
+    def stage_needed(buffer: Buffer) -> int | None:
+        """If kernel gradients alone use the buffer."""
+        stages = []
+        for user in function.users_of(buffer.variable):
+            if not user or user.primitive not in _KERNEL_GRADIENTS or user in needed:
+                return None
+            stages.append(expressions.stage_of(user.outvars[0]))
+        return min(stages, default=None)
 
     for index, loop in enumerate(loops):
         for buffer in list(loop.buffers):
-            users, node = function.users_of(buffer.variable), buffer.node
-            if buffer.size < _LEAST_SIZE or not all(map(is_late, users)):
+            if (
+                buffer.is_sum
+                or buffer.size < _LEAST_SIZE
+                or (stage := stage_needed(buffer)) is None
+            ):
                 continue
-            others = [b for b in loop.buffers if b is not buffer and not b.is_sum]
-            if buffer.is_sum or all(other.node is not node for other in others):
+            is_stored_twice = sum(b.node is buffer.node and not b.is_sum for b in loop.buffers) > 1
+            later = [other for other in loops[index + 1 :] if other.buffers[0].node.stage >= stage]
+            # While a loop reads the stored array, that lives on anyway.
+            if not is_stored_twice or any(buffer.node in other.body.inputs for other in later):
                 continue
-            # The last loop that reads the stored array, if there is one, decides how long it lives.
-            for later in reversed(loops[index + 1 :]):
-                if node in later.body.inputs:
-                    break
-                if body := _with(later.body, buffer):
+            for other in later:
+                if body := _with(other.body, buffer):
                     loop.buffers.remove(buffer)
-                    later.buffers.append(buffer)
-                    later.body = body
+                    other.buffers.append(buffer)
+                    other.body = body
                     break

@@ -374,7 +374,11 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
 
 template <typename T>
 void run(const ConvProblem<T>& problem, const Workers& workers) {
-  if (is_product(problem.layer, problem.images)) return run_product(problem, workers);
+  if (is_product(problem.layer, problem.images)) {
+    const int64_t pixels = problem.images.output_pixels();
+    return run_product(
+        problem, block_product<T>(problem.layer, pixels, problem.packed, workers.count()), workers);
+  }
   if (problem.layer.is_kernel_grad()) return run_kernel_gradient(problem, workers);
   for_subconvs<T>(problem, workers, [&](const std::vector<Subconv>& subconvs) {
     for (const Subconv& subconv : subconvs) {
@@ -385,6 +389,17 @@ void run(const ConvProblem<T>& problem, const Workers& workers) {
       run_subconv(problem, subconv, {grid.size(), find_runs}, true, workers);
     }
   });
+}
+
+// A dense batch's product is cut up once.
+template <typename T>
+Runner<T> prepare(const Layer& layer, int64_t workers, bool) {
+  const ImageList images = layer.typical_images();
+  if (layer.ragged || !is_product(layer, images) || images.output_pixels() == 0) return run<T>;
+  return [blocking = block_product<T>(layer, images.output_pixels(), layer.packed, workers)](
+             const ConvProblem<T>& problem, const Workers& own) {
+    run_product(problem, blocking, own);
+  };
 }
 
 }  // namespace
@@ -400,7 +415,7 @@ ConvAlgorithm<T> direct() {
           "kernel to panels",
           estimate<T>,
           run<T>,
-          nullptr,
+          prepare<T>,
           1,
           {packed_size<T>, pack<T>, false}};
 }

@@ -31,7 +31,8 @@ Estimate estimate_product(const Layer& layer, int64_t workers) {
 }
 
 template <typename T>
-void run_product(const ConvProblem<T>& problem, const Workers& workers) {
+void run_product(const ConvProblem<T>& problem, const ProductBlocking& blocking,
+                 const Workers& workers) {
   const Layer& layer = problem.layer;
   const auto& [bias, residual, activation] = problem.epilogue;
   const T* const kernel = problem.packed ? problem.packed : problem.w;
@@ -39,9 +40,7 @@ void run_product(const ConvProblem<T>& problem, const Workers& workers) {
                                                : ProductOperands<T>{problem.source(), kernel,
                                                                     problem.target(), bias,
                                                                     residual,         activation};
-  run_products<T>(
-      block_product<T>(layer, problem.images.output_pixels(), problem.packed, workers.count()),
-      [&](int64_t) { return operands; }, workers);
+  run_products<T>(blocking, [&](int64_t) { return operands; }, workers);
 }
 
 }  // namespace jaxops::cpu

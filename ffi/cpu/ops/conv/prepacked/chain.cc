@@ -50,10 +50,9 @@ class Stage {
     if (lines.size() == 0) return;
     const Range inputs = inputs_of(lines);
     const int64_t width = call_.output_channels;
-    const Epilogue<float> epilogue = epilogue_at(at);
     if (inputs.size() == 0) {
       zero(target, lines.size() * call_.output[2] * width);
-      return epilogue.apply_in_place(
+      return epilogue_at(at).apply_in_place(
           {target, width, 0, lines.size() * call_.output[2], 1, {0, width}});
     }
     Layer layer = layer_;
@@ -61,23 +60,34 @@ class Stage {
     layer.typical_input[1] = inputs.size();
     layer.typical_output[1] = lines.size();
     layer.typical_padding[1] = inputs.begin - origin(lines);
-    convolve(layer, source, target, epilogue, cached, Workers());
+    algorithm_.run(problem(layer, layer.typical_images(), source, target, at, cached), Workers());
   }
 
-  void run_whole(float* source, float* target, const Workers& workers) const {
-    convolve(layer_, source, target, epilogue_at(0), {true, true}, workers.for_cost(cycles_));
+  // Gives a function that computes the whole batch's output from its whole input.
+  std::function<void(float*, float*)> plan_whole(const Workers& all) const {
+    const Workers workers = all.for_cost(cycles_);
+    const auto runner =
+        algorithm_.prepare ? algorithm_.prepare(layer_, workers.count(), true) : algorithm_.run;
+    return [this, workers, runner](float* source, float* target) {
+      runner(problem(layer_, layer_.typical_images(), source, target, 0, {true, true}), workers);
+    };
   }
 
  private:
+  ConvProblem<float> problem(const Layer& layer, const ImageList& images, float* source,
+                             float* target, int64_t at, CacheResidency cached) const {
+    return {layer,
+            images,
+            source,
+            layout_.plain(given_.packed),
+            target,
+            epilogue_at(at),
+            layout_.reordered(given_.packed),
+            cached};
+  }
   Epilogue<float> epilogue_at(int64_t at) const {
     return {given_.bias.as<float>(), given_.residual ? given_.residual->as<float>() + at : nullptr,
             call_.activation};
-  }
-  void convolve(const Layer& layer, float* source, float* target, const Epilogue<float>& epilogue,
-                CacheResidency cached, const Workers& workers) const {
-    algorithm_.run({layer, layer.typical_images(), source, layout_.plain(given_.packed), target,
-                    epilogue, layout_.reordered(given_.packed), cached},
-                   workers);
   }
 
   int64_t origin(Range lines) const {
@@ -140,17 +150,20 @@ class Chain {
     const bool stays_in_l2 = whole_bytes() <= count * 2 * budget;
     const double moves = (stays_in_l2 ? 1 : 8) * double(whole_bytes()) / kCacheLine;
     const double piece_turns = double(ceil_div(pieces_, count));
-    by_stage_ = count > 1 && (cycles + moves) / double(count) < piece_turns * piece_cycles();
+    const bool by_stage =
+        count > 1 && (cycles + moves) / double(count) < piece_turns * piece_cycles();
+    for (size_t i = 0; by_stage && i < stages_.size(); ++i)
+      whole_stages_.push_back(stages_[i].plan_whole(workers_));
   }
 
   int64_t workspace_bytes() const {
-    return by_stage_ ? whole_bytes() : workers_.count() * band_bytes(lines_);
+    return whole_stages_.empty() ? workers_.count() * band_bytes(lines_) : whole_bytes();
   }
 
   void run() const {
     for (const ChainStage& stage : call_.stages) PackedLayout::check_header(stage.packed);
     const ScratchBuffer<float> line_sums(call_.sums ? images_ * height_ : 0, channels_);
-    if (by_stage_) {
+    if (!whole_stages_.empty()) {
       run_stages(line_sums.data());
     } else {
       workers_.for_each(pieces_, [&](int64_t piece) {
@@ -203,8 +216,8 @@ class Chain {
       });
     }
     for (size_t i = 0; i < stages_.size(); ++i) {
-      stages_[i].run_whole(has_band(i) ? inputs[i].data() : x,
-                           i + 1 < stages_.size() ? inputs[i + 1].data() : y, workers_);
+      whole_stages_[i](has_band(i) ? inputs[i].data() : x,
+                       i + 1 < stages_.size() ? inputs[i + 1].data() : y);
     }
     if (!call_.sums) return;
     for_lines(*call_.y, [&](int64_t line, int64_t at) {
@@ -295,8 +308,8 @@ class Chain {
   Workers workers_;
   int64_t images_, height_, width_, channels_;  // of y
   int64_t pieces_;
-  bool by_stage_;
-  int64_t lines_ = 1;  // of y, in a band
+  std::vector<std::function<void(float*, float*)>> whole_stages_;  // empty if it runs in bands
+  int64_t lines_ = 1;                                              // of y, in a band
 };
 
 Plan plan(const Call& call, const Context& context) {

@@ -1,0 +1,64 @@
+"""`accelerate` on batched and few-row products."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxops
+from tests.shipped.exactly import check, drawn, fast, normal
+
+SIZES = {"b": 2, "q": 65, "k": 70, "h": 4, "g": 2, "d": 32, "m": 8, "i": 512, "o": 300, "u": 1}
+
+
+def operands(formula, draw):
+    names = formula.split("->")[0].split(",")
+    return [draw(*(SIZES[letter] for letter in own), seed=i) for i, own in enumerate(names)]
+
+
+def counts(*shape, seed):
+    return drawn([-2, 0, 1, 3], *shape, seed=seed)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "bqhd,bkhd->bhqk",
+        "bhqk,bkhd->bqhd",
+        "bqhgd,bkhd->bhgqk",
+        "uhbqd,uhbdk->uhbkq",
+        "mi,io->mo",
+        "mi,oi->om",
+        "bmi,oi->bmo",
+    ],
+)
+def test_a_product_runs_where_its_matrices_lie(formula):
+    def f(a, b):
+        return jnp.einsum(formula, a, b)
+
+    arrays = operands(formula, counts)
+    assert check(f, *arrays) == {"matmul": 1}
+    assert "stablehlo.transpose" not in fast(f).lower(*arrays).as_text()
+
+
+def test_attention_and_its_gradient():
+    gradient = jax.grad(lambda *qkv: (jax.nn.dot_product_attention(*qkv) ** 2).sum(), (0, 1, 2))
+    arrays = [normal(2, 70, 4, 32, seed=seed) for seed in range(3)]
+    assert check(gradient, *arrays, scaled=2e-6)["matmul"] == 6
+    assert "dot_general" not in fast(gradient).lower(*arrays).as_text()
+
+
+@pytest.mark.parametrize(
+    ("formula", "reason"),
+    [
+        ("bhui,bhio->bhuo", "times a vector"),
+        ("qkmd,qkdm->qk", "summed axes"),
+        ("qdhb,kdhb->qkhb", "batch axis comes last"),
+    ],
+)
+def test_what_xla_runs_as_fast_is_left_to_it(formula, reason):
+    def f(a, b):
+        return jnp.einsum(formula, a, b)
+
+    arrays = operands(formula, counts)
+    assert not check(f, *arrays)
+    assert reason in str(jaxops.explain(jaxops.accelerate(f), *arrays))
