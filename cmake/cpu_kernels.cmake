@@ -48,6 +48,7 @@ function(add_kernel_library isa)
   target_link_libraries(${library} PRIVATE jaxops_kernel_options jaxops_cpu_plain)
   # Reading these is otherwise a third of the build.
   target_precompile_headers(${library} PRIVATE
-    <algorithm> <array> <cmath> <numeric> <optional>
-    "${cpu}/runtime/op.h" "${cpu}/runtime/scratch.h" "${cpu}/vector/simd.h")
+    <algorithm> <array> <atomic> <cmath> <deque> <memory> <numeric> <optional>
+    "${cpu}/runtime/partial_sums.h" "${cpu}/vector/fast_activations.h"
+    "${cpu}/gemm/gemm.h" "${cpu}/ops/conv/subconv.h")
 endfunction()

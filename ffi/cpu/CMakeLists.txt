@@ -27,6 +27,8 @@ foreach(isa IN LISTS instruction_sets)
 endforeach()
 
 file(GLOB module_sources CONFIGURE_DEPENDS module/*.cc)
+# The module does little in each call, and -O3 would only lengthen the build.
+add_compile_options(-O1)
 nanobind_add_module(_cpu STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN jaxops NOMINSIZE
                     ${module_sources})
 target_link_libraries(_cpu PRIVATE jaxops_common jaxops_xla ${CMAKE_DL_LIBS})

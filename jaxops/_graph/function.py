@@ -43,21 +43,29 @@ def renamed(equation: JaxprEqn, names: dict[Var, Atom], **changes: Any) -> Jaxpr
     return equation.replace(invars=inputs, outvars=outputs, **changes)
 
 
-def _sorted_live(equations: Sequence[JaxprEqn], results: Sequence[Atom]) -> list[JaxprEqn]:
-    """Those that the results or an effect need, in their given order as far as inputs allow."""
+def _needs(equations: Sequence[JaxprEqn], starts: Iterable[int]) -> dict[int, set[int]]:
+    """By position, what each equation waits for directly, from `starts` back to the inputs."""
     producer = {v: i for i, equation in enumerate(equations) for v in equation.outvars}
     effects = [i for i, equation in enumerate(equations) if equation.effects]
     effect_before = dict(zip(effects[1:], effects, strict=False))
     needs: dict[int, set[int]] = {}
-    needed_by = collections.defaultdict(list)
-    waiting = effects + [producer[v] for v in variables(results) if v in producer]
+    waiting = list(starts)
     while waiting:
         if (i := waiting.pop()) not in needs:
             needs[i] = {producer[v] for v in variables(equations[i].invars) if v in producer}
             needs[i] |= {effect_before[i]} if i in effect_before else set()
             waiting += needs[i]
-            for earlier in needs[i]:
-                needed_by[earlier].append(i)
+    return needs
+
+
+def _sorted_live(equations: Sequence[JaxprEqn], results: Sequence[Atom]) -> list[JaxprEqn]:
+    """Those that the results or an effect need, in their given order as far as inputs allow."""
+    returned = set(variables(results))
+    ends = (i for i, e in enumerate(equations) if e.effects or not returned.isdisjoint(e.outvars))
+    needs, needed_by = _needs(equations, ends), collections.defaultdict(list)
+    for i, own in needs.items():
+        for earlier in own:
+            needed_by[earlier].append(i)
     ready, ordered = sorted(i for i in needs if not needs[i]), []
     while ready:
         ordered.append(equations[i := heapq.heappop(ready)])
@@ -155,6 +163,11 @@ class Function:
                 needed.add(equation)
                 waiting += variables(equation.invars)
         return sorted(needed, key=self.positions.__getitem__)
+
+    def waited_for(self, wanted: Iterable[Var]) -> set[JaxprEqn]:
+        """The equations that must run before these variables exist, by data or by effects."""
+        starts = [self.positions[self.producers[v]] for v in wanted if v in self.producers]
+        return {self.equations[i] for i in _needs(self.equations, starts)}
 
     def add_weight(self, value: Any) -> Var:
         variable = Var(ShapedArray(value.shape, value.dtype))

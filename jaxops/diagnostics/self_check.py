@@ -112,6 +112,7 @@ def _accelerated_error(x: jax.Array, kernel: jax.Array) -> float:
     def model(x: jax.Array, kernel: jax.Array) -> jax.Array:
         x = jaxops.conv(x, kernel, implementation="xla", precision="highest")
         x = jax.nn.silu(jax.nn.standardize(x, (1, 2)))
+        x += jax.numpy.einsum("nhwc,nhvc,nhvd->nhwd", x, x, x, precision="highest") / 1000
         return jax.image.resize(x, (1, 48, 40, 64), "cubic", precision="highest")
 
     ways = jaxops.accelerate(model), model

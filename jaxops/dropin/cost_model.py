@@ -91,10 +91,10 @@ def is_large_product(rows: int, inputs: int, outputs: int) -> bool:
 
 def check_batched_product(count: int, rows: int, columns: int, depth: int) -> None:
     """For `count` products, each of which reorders a matrix of its own."""
+    each = rows * columns * depth
+    require(count * each >= 2**20 and each >= MIN_WORK, TOO_SMALL)
     require(min(rows, columns) >= 4, "it is nearly a matrix times a vector, which XLA runs as fast")
     require(depth >= 16, "it sums so few terms that XLA runs it as fast")
-    each = rows * columns * depth
-    require(each >= MIN_WORK and count * each >= 2**20, TOO_SMALL)
 
 
 def is_sparse(matrix: np.ndarray, channels: int) -> bool:

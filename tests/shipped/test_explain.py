@@ -25,11 +25,11 @@ MATMUL = jaxops.accelerate(jnp.matmul)
     [
         (jnp.matmul, LARGE, "outside jaxops.accelerate"),
         (MATMUL, (array(4, 8), array(8, 8)), "so small"),
-        (MATMUL, (array(2, 256, 64), array(2, 64, 64)), "batch axes"),
+        (MATMUL, (array(2, 2, 1024), array(2, 1024, 512)), "times a vector"),
         (MATMUL, [array(*a.shape, dtype=jnp.bfloat16) for a in LARGE], "not bfloat16"),
         (
-            jaxops.accelerate(lambda a, b: jnp.tensordot(a, b, (1, 0))),
-            (array(16, 64, 16), array(64, 64)),
+            jaxops.accelerate(lambda a, b: jnp.tensordot(a, b, ((0, 2), (0, 1)))),
+            (array(16, 64, 16), array(16, 16, 64)),
             "summed axes",
         ),
         (
@@ -37,13 +37,13 @@ MATMUL = jaxops.accelerate(jnp.matmul)
             LARGE,
             "algorithm",
         ),
-        (jaxops.freeze(jnp.matmul), (array(2, 4, 4), array(2, 4, 4)), "batch axes"),
+        (jaxops.freeze(jnp.matmul), (array(2, 4, 4), array(2, 4, 4)), "so small"),
     ],
 )
 def test_a_product_that_stays_with_xla_has_its_reason(f, operands, reason):
     (step,) = jaxops.explain(f, *operands)
     assert (step.op, step.kernel) == ("lax.dot_general", None) and reason in step.reason
-    assert "jaxops_conv" not in jax.jit(f).lower(*operands).as_text()
+    assert "@jaxops_" not in jax.jit(f).lower(*operands).as_text()
 
 
 def test_every_product_of_a_training_step_is_listed():

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import io_callback
 
 import jaxops
 from jaxops.dropin.fusion import fuse
 from tests.shipped.exactly import assert_same, check, conv, counted, drawn, fast, normal, scratch
 from tests.support import cpu_settings, targets
+from tests.whole_model.checks import in_float64
 
 EDGES = [0.0, 1, 2, 3, 0.5, 20, 88.5, 200, 1e-20, 1e-40, 1e30, 3e38, np.inf]
 EDGES = np.float32([*EDGES, *np.negative(EDGES), np.nan])
@@ -201,7 +203,7 @@ ROW_FUNCTIONS = {
 def test_a_rows_sum_and_its_use_are_one_pass(name):
     f, x, scale = ROW_FUNCTIONS[name], normal(4, 50, 97), normal(97, seed=1)
     assert check(f, x, scale, scaled=1e-6) == {"fused_loop": 1}
-    gradient = jax.grad(lambda *args: jnp.tanh(f(*args)).sum(), (0, 1))
+    gradient = jax.grad(lambda *args: (f(*args) * normal(4, 50, 97, seed=2)).sum(), (0, 1))
     assert check(gradient, x, scale, scaled=3e-6)["fused_loop"] <= 2
 
 
@@ -228,9 +230,24 @@ def test_the_backward_pass_recomputes_inputs_and_writes_in_place():
         return x.sum()
 
     kernels, x = [normal(1, 1, 32, 32, seed=i) / 4 for i in range(8)], normal(2, 48, 48, 32)
-    assert check(jax.grad(loss), kernels, x, scaled=2e-6)["conv_kernel_grad"] == 8
+    found, calls = counted(fast(jax.grad(loss)), kernels, x)
+    assert calls["conv_kernel_grad"] == 8
+    assert_same(found, list(np.float32(in_float64(jax.grad(loss), kernels, x))), scaled=2e-6)
     # One array for each layer, and not its input too.
     assert scratch(fast(jax.grad(loss)), kernels, x) < 11 * x.nbytes
     compiled = fast(jax.grad(loss)).lower(kernels, x).compile().as_text()
     assert "output_to_operand_aliasing" in compiled
     assert "copy" not in "".join(line for line in compiled.split("\n") if "48,48,32]" in line)
+
+
+def test_a_gradient_that_an_effect_waits_for_keeps_its_input():
+    def f(x, first, second):
+        a, undo_activation = jax.vjp(jax.nn.silu, conv(x, first))
+        y, undo_convolution = jax.vjp(conv, a, second)
+        da, gradient = undo_convolution(y)
+        io_callback(lambda _: None, None, gradient, ordered=True)
+        scale = io_callback(lambda: np.float32(2), jnp.float32(0), ordered=True)
+        return gradient, undo_activation(da * scale)
+
+    kernels = (normal(1, 1, 32, 32, seed=seed) / 6 for seed in (1, 2))
+    assert check(f, normal(2, 40, 40, 32), *kernels, scaled=1e-5)["conv_kernel_grad"] == 1

@@ -116,6 +116,7 @@ def unflatten(values, avals):
         ("0.1.0", 32, TOLERANCE),
         ("attributes_2", 4, None),
         ("whole_model", 12, TOLERANCE),
+        ("products_and_rows", 2, TOLERANCE),
         ("ragged_ranks", 13, TOLERANCE),
     ],
 )

@@ -106,7 +106,7 @@ bool is_predictable(const Layer& layer) {
   for (int axis = 0; axis < 3; ++axis) {
     if (layer.window[axis] > 7 || layer.strides[axis] > 2 || layer.dilation[axis] > 4) return false;
   }
-  if (layer.typical_output[2] < 6) return false;
+  if (layer.rank == 3 && layer.typical_output[2] < 6) return false;
   return std::min(layer.group_sources(), layer.group_targets()) >= 8 &&
          (layer.groups == 1 || layer.group_sources() % 8 + layer.group_targets() % 8 == 0);
 }

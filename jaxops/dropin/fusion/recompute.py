@@ -5,11 +5,7 @@ the backward pass. But the loop that differentiates the activation reads the sam
 most of the activation at hand, so it writes the input again just before it is needed.
 """
 
-from collections.abc import Sequence
-
-from jaxops._graph.atoms import variables
 from jaxops._graph.function import Function
-from jaxops._jax.core import JaxprEqn, Var
 from jaxops.dropin.fusion.expressions import Buffer, Expressions
 from jaxops.dropin.fusion.schedule import Body, Loop, body_of
 from jaxops.primitives.conv import conv_kernel_grad_p
@@ -18,16 +14,6 @@ from jaxops.primitives.var_conv import var_conv_kernel_grad_p
 _KERNEL_GRADIENTS = conv_kernel_grad_p, var_conv_kernel_grad_p
 _MOST_CYCLES = 8  # more arithmetic for each vector than this is not cheap
 _LEAST_SIZE = 1 << 16  # values; a smaller array takes too little memory to matter
-
-
-def _needed_by_loops(function: Function, loops: Sequence[Loop]) -> set[JaxprEqn]:
-    needed: set[JaxprEqn] = set()
-    waiting: list[Var] = [buffer.variable for loop in loops for buffer in loop.buffers]
-    while waiting:
-        if (equation := function.producers.get(waiting.pop())) and equation not in needed:
-            needed.add(equation)
-            waiting += variables(equation.invars)
-    return needed
 
 
 def _with(body: Body, buffer: Buffer) -> Body | None:
@@ -43,7 +29,7 @@ def _with(body: Body, buffer: Buffer) -> Body | None:
 def move_to_backward_pass(function: Function, expressions: Expressions, loops: list[Loop]) -> None:
     """Moves each such input's buffer from the loop that first makes it to a later one."""
     # A gradient that some loop needs cannot in turn wait for a loop.
-    needed = _needed_by_loops(function, loops)
+    needed = function.waited_for(buffer.variable for loop in loops for buffer in loop.buffers)
 
     def stage_needed(buffer: Buffer) -> int | None:
         """If kernel gradients alone use the buffer."""
