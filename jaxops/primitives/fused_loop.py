@@ -12,6 +12,7 @@ from jaxops.reference import fused_loop as reference
 
 
 def _results(*operands: ShapedArray, loop: FusedLoop) -> list[tuple[int, ...]]:
+    shapes: list[tuple[int, ...]]
     if loop.ragged:
         slices = operands[-1].shape[1] + 1
         shapes = [(1, slices if rows == 1 else 1, rows, columns) for rows, columns in loop.results]

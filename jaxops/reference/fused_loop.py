@@ -9,6 +9,12 @@ import numpy as np
 from jaxops._core import pixels
 from jaxops._core.programs import REDUCTIONS, FusedLoop, Operation
 
+
+def _row_max(a: jax.Array) -> jax.Array:
+    """XLA's own can lose a NaN."""
+    return jnp.where(jnp.isnan(a).any(2, keepdims=True), jnp.nan, a.max(2, keepdims=True))
+
+
 _FUNCTIONS: dict[Operation, Callable[..., jax.Array]] = {
     Operation.ADD: jnp.add,
     Operation.SUBTRACT: jnp.subtract,
@@ -35,7 +41,7 @@ _FUNCTIONS: dict[Operation, Callable[..., jax.Array]] = {
     Operation.ERFC: jax.lax.erfc,
     Operation.WHERE_LESS: lambda a, b, c, d: jnp.where(a < b, c, d),
     Operation.ROW_SUM: lambda a: a.sum(2, keepdims=True),
-    Operation.ROW_MAX: lambda a: a.max(2, keepdims=True),
+    Operation.ROW_MAX: _row_max,
 }
 
 

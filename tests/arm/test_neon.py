@@ -46,12 +46,15 @@ def multiplying_loops(instructions):
             yield [instructions[address] for address in span]
 
 
-def test_the_products_inner_loop_multiplies_by_lane_and_never_spills():
-    full_tiles = [body for name, body in functions() if "multiply_tiles<6, 4, " in name]
+def test_the_products_inner_loops_multiply_by_every_lane_and_never_spill():
+    full_tiles = {name: body for name, body in functions() if "multiply_tiles<6, 4, " in name}
     assert len(full_tiles) == 6  # two types, and three forms of the left matrix
-    for instructions in full_tiles:
-        loop = min(multiplying_loops(instructions), key=len)
-        products = [line for line in loop if line.startswith("fmla")]
-        assert products and len(products) % 24 == 0
-        assert all(re.search(r"\.[sd]\[\d\]$", line) for line in products)
-        assert [line for line in loop if re.match(r"(st\w+\t|mov\tv|ld\w+\t.*\[sp)", line)] == []
+    for name, instructions in full_tiles.items():
+        lanes = set()
+        for loop in multiplying_loops(instructions):
+            products = [line for line in loop if line.startswith("fmla")]
+            assert len(products) % 24 == 0
+            lanes |= {re.search(r"\.[sd]\[(\d)\]$", line)[1] for line in products}
+            spills = [line for line in loop if re.match(r"(st\w+\t|mov\tv|ld\w+\t.*\[sp)", line)]
+            assert spills == []
+        assert len(lanes) == (1 if "LeftColumns" in name else 4 if "float" in name else 2)

@@ -157,10 +157,9 @@ def test_rows_are_reduced_and_used_in_one_pass(shape, rng):
         total = np.exp(x - largest).sum(2, keepdims=True)
         factor = np.tanh(scale.astype(float)) / total
         expected = np.exp(x - largest) * factor, largest, total, factor, factor * shape[2]
-    for i, results in enumerate(on_every_kernel(loop, [x, scale])):
-        rows = slice(0 if i else 1, None)  # XLA's own maximum of a row can lose a NaN
+    for results in on_every_kernel(loop, [x, scale]):
         for found, wanted in zip(results, expected, strict=True):
-            np.testing.assert_allclose(found[:, rows], wanted[:, rows], 3e-6, strict=False)
+            np.testing.assert_allclose(found, wanted, 3e-6, strict=False)
 
 
 @pytest.mark.parametrize("seed", range(4))

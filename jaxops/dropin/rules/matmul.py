@@ -10,6 +10,7 @@ import jax
 
 from jaxops._core.parameters import ProductLabels
 from jaxops._framework.factory import call
+from jaxops._graph.atoms import variables
 from jaxops._graph.patterns import Op
 from jaxops._graph.rewriting import Declined, Match, Replacement, require, rule
 from jaxops._jax.core import Atom, type_of
@@ -117,5 +118,5 @@ def matmul(match: Match) -> Replacement:
         cost_model.check_batched_product(math.prod(sizes[3:]), *sizes[:3])
         left, right, result = (atom for atom, _ in arrays)
         how = {"labels": labels, "sizes": tuple(sizes), "shape": type_of(result).shape}
-        return match.replace(_product, left, right, results=[result], **how)
+        return match.replace(_product, left, right, results=list(variables([result])), **how)
     raise reason

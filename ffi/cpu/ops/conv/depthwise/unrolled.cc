@@ -18,12 +18,31 @@ struct DepthwiseTile {
   uint32_t rows, columns;  // a bit for each that lies in the image
   float* target;
   int64_t source_line, target_line, count;
+  CacheResidency cached;
+
+  // For one vector of channels, that share of the lines which a tile further on is the first to
+  // touch. A tile's own order, channel by channel, is too scattered for the CPU to follow.
+  template <int kUsed>
+  JAXOPS_INLINE void prefetch_ahead(int64_t channel, int64_t channels) const {
+    constexpr int kLineValues = kCacheLine / sizeof(float), kShare = kPixels * kLanes<float>;
+    const int64_t ahead = std::max<int64_t>(kPixels * channels, 1024) + kPixels * channel;
+    for (int line = 0; line < kUsed && !cached.target; ++line) {
+      for (int i = 0; i < kShare; i += kLineValues)
+        prefetch(target, line * target_line + ahead + i);
+    }
+    for (int line = 0; line < kUsed * kStride && !cached.source; ++line) {
+      const int64_t first = (kTaps - kStride + line) * source_line + kStride * ahead;
+      for (int i = 0; i < kStride * kShare; i += kLineValues)
+        prefetch(reinterpret_cast<const float*>(source), first + i);
+    }
+  }
 
   template <int kUsed>
   [[gnu::noinline]] void convolve(const float* kernel, int64_t tap_step,
                                   const Epilogue<float>& fused, int64_t channels) const {
     const uintptr_t pixel = channels * sizeof(float), line = source_line * sizeof(float);
     for_vectors<float>(channels, [&](int64_t channel, auto lanes) JAXOPS_LAMBDA {
+      prefetch_ahead<kUsed>(channel, channels);
       Vec<float> sums[kUsed][kPixels];
       const Vec<float> start =
           fused.bias ? sum_from(load(fused.bias + channel, lanes)) : Vec<float>{};
@@ -112,6 +131,7 @@ void run(const ConvProblem<float>& problem, const Epilogue<float>& fused,
       const int64_t row = line * kStride - image.low_padding[1];
       DepthwiseTile<kTaps, kStride> tile;
       tile.rows = bits_inside(row, tile.kRows, image.input[1]);
+      tile.cached = problem.cached;
       tile.source_line = image.input[2] * channels;
       tile.target_line = image.output[2] * channels;
       for (int64_t pixel = at[2] * kPixels; length > 0; --length, pixel += kPixels) {

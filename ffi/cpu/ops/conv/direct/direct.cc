@@ -178,7 +178,8 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
                                 shape.depth, shape.columns);
           const PostOps<T> post_ops =
               all_post_ops.part(rows.begin, group * group_targets + targets.begin, targets.size());
-          const bool finishes = fuses_post_ops && c + 1 == chunks.size();
+          const bool finishes =
+              fuses_post_ops && c + 1 == chunks.size() && !(in_place && epilogue.empty());
           multiply(shape, patches.rows(chunk, group * group_sources + chunk.channels.begin), right,
                    sums + (group - groups.begin) * group_pitch, pitch, c > 0, &prefetcher,
                    finishes ? &post_ops : nullptr);
