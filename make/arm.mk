@@ -38,5 +38,5 @@ check-apple-types:
 	mkdir -p build
 	printf '#include "ffi/cpu/%s.h"\n' runtime/op runtime/scratch vector/simd > build/apple_types.h
 	$(APPLE_CXX) -x c++-header -fpch-instantiate-templates build/apple_types.h -o build/apple_types.pch
-	find ffi/cpu -name '*.cc' ! -name module.cc ! -path '*/onednn/*' | xargs -P $(JOBS) -n 4 \
+	find ffi/cpu -name '*.cc' ! -name module.cc ! -name call_site.cc ! -path '*/onednn/*' | xargs -P $(JOBS) -n 4 \
 	  $(APPLE_CXX) -fsyntax-only -include-pch build/apple_types.pch

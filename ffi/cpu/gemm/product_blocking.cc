@@ -1,4 +1,6 @@
 // Chooses a product's orientation, block sizes and work items, and counts its work.
+#include <cmath>
+
 #include "ffi/cpu/gemm/product.h"
 #include "ffi/cpu/vector/multiply_add.h"
 
