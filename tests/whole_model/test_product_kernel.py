@@ -74,4 +74,5 @@ def test_batch_axes_lie_anywhere_or_are_missing(rng):
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 def test_a_long_sum_keeps_its_digits(dtype, rng):
     labels = [ProductLabels((2, 0), (2, 1), (0, 1))]
-    check(labels, (5, 9, 100_000), dtype, rng, lambda shape: 1.1 + rng.random(shape) / 100)
+    for sizes in ((5, 9, 100_000), (2, 144, 30_000)):
+        check(labels, sizes, dtype, rng, lambda shape: 1.1 + rng.random(shape) / 100)

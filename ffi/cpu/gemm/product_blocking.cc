@@ -44,7 +44,8 @@ ProductBlocking::ProductBlocking(const ProductLayout& given, int64_t stored_byte
   layout = swapped ? transposed(given) : given;
   const ProductShape& shape = layout.shape;
   const bool whole_vectors = shape.columns % lanes == 0;
-  const bool streams_right = shape.rows <= kFewRows;
+  // A wide matrix is read in place in shallow chunks, over which a long sum would lose digits.
+  const bool streams_right = shape.rows <= kFewRows && shape.depth <= 16 * kChunksPerSum;
   packs_right = !layout.prepacked && (converts_ || layout.right.column != 1 || !whole_vectors ||
                                       (layout.right.row > 2 * panel && !streams_right));
   packs_left = converts_ || (layout.left.column != 1 && (shape.columns > 3 * panel || kByLane));

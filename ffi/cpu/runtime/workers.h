@@ -33,9 +33,8 @@ class Workers {
     return fewer;
   }
 
-  // Runs `item(i)` for each i below `items`, and rethrows the first exception. Which thread
-  // takes an item varies, so a result that depends only on `i` is reproducible.
-  // It tends to be the same one for the same part of the range, from loop to loop.
+  // Runs `item(i)` for each i below `items`, and rethrows the first exception. A thread tends to
+  // take the same part of the range in every loop, but a result must depend only on `i`.
   void for_each(int64_t items, const Item& item) const {
     if (items > 1 && threads_ > 1) return (*loop_)(items, std::min(items, threads_), item);
     for (int64_t i = 0; i < items; ++i) item(i);
