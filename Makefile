@@ -50,7 +50,7 @@ bench: build $(VENV)/.bench $(VENV)/.examples
 
 bench-inference: build $(VENV)/.engines
 	$(PIP) install --no-deps --group openvino
-	$(RUN) -m benchmarks --suites inference $(ARGS)
+	$(RUN) -m benchmarks --suites inference served $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.build $(VENV)/.test
 	$(RUN) -m ruff check

@@ -154,6 +154,31 @@ class Pointwise:
 
 
 @dataclasses.dataclass(frozen=True)
+class Attention:
+    """Self-attention and its gradients, on arrays of `(batch, tokens, heads, width)`."""
+
+    name: str
+    batch: int
+    tokens: int
+    heads: int
+    is_causal: bool
+    width: int = 64
+    tag: str = ""
+
+    def arrays(self) -> list[np.ndarray]:
+        """The query, the key, the value and the cotangent."""
+        return normal(*[(self.batch, self.tokens, self.heads, self.width)] * 4)
+
+    def work(self) -> tuple[float, float]:
+        """Seven products, as the backward pass makes the scores again."""
+        values = self.batch * self.tokens * self.heads * self.width
+        return 14 * values * self.tokens / (1 + self.is_causal), 4 * 12 * values
+
+    def shrunk(self) -> "Attention":
+        return dataclasses.replace(self, batch=1, tokens=20, heads=2)
+
+
+@dataclasses.dataclass(frozen=True)
 class Model:
     """A network of `networks.py`, on square images of `size` or on ragged ones."""
 
@@ -193,6 +218,8 @@ class StockModel:
     output: tuple[int, ...]
     classifies: bool = True  # along the output's channels; or else the loss is the squared error
     takes_times: bool = False  # a second input, of a number for each sample
+    takes_tokens: bool = False  # integers below the output's channels, in place of floats
+    serves: bool = False  # runs inference, and no training step
     small: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # the two shapes once shrunk
     shallow: bool = False  # fewer blocks
     sides: tuple[int, int] | None = None  # if ragged, each side is uniform between these
@@ -243,7 +270,7 @@ class OddCall:
         return self
 
 
-Case = Conv | RaggedConv | Pointwise | Model | StockModel | Served | OddCall
+Case = Conv | RaggedConv | Pointwise | Attention | Model | StockModel | Served | OddCall
 
 _KINDS = {"conv": Conv, "conv_transpose": ConvTranspose, "model": Model}
 

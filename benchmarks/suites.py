@@ -105,13 +105,17 @@ def _lifted(_: Case) -> list[Entrant]:
     ]
 
 
-def _drop_in_targets(name: str, mean: float, least: float) -> list[Target]:
+def _drop_in_targets(name: str, goals: dict[str, tuple[float | None, float]]) -> list[Target]:
+    """`goals` has, for each kind of model, the geometric mean and the least."""
     speed = DROP_IN_SPEEDS[name]
     memory = Figure(f"{name}'s peak memory / JAX's", ("JAX", name), quantity="peak_bytes")
     compiling = Figure(f"{name}'s compile time / JAX's", ("JAX", name), quantity="compile_seconds")
     return [
-        Target(speed, MEAN, mean),
-        Target(speed, "least", least),
+        *(
+            Target(speed, statistic, goal, tag)
+            for tag, pair in goals.items()
+            for statistic, goal in zip((MEAN, "least"), pair, strict=True)
+        ),
         Target(memory, "greatest", 1),
         Target(compiling, "greatest", 1.2),
     ]
@@ -151,6 +155,9 @@ VS_ENGINES = Figure(
     ("freeze", "ONNX Runtime", "OpenVINO"),
     lambda ours, *theirs: min(theirs) / ours,
 )
+VS_ALL_ENGINES = VS_ENGINES._replace(
+    title="vs the best engine", columns=(*VS_ENGINES.columns, "PyTorch")
+)
 TWO_CORES = Figure("speed-up", ("two cores", "one core"))
 TEN_TIMES = ("batch", "10 x batch")
 
@@ -159,6 +166,11 @@ DENSE = [
     cases.Conv(f"{model}_{layer}", batch, [tokens], inputs * width, outputs * width, kernel=1)
     for model, batch, tokens, width in (("vit_s", 4, 197, 384), ("bert_base", 8, 128, 768))
     for layer, inputs, outputs in (("projection", 1, 1), ("up", 1, 4), ("down", 4, 1))
+]
+ATTENTION = [
+    cases.Attention(f"{tokens}{'_causal' * is_causal}", batch, tokens, heads, is_causal)
+    for tokens, batch, heads in ((64, 16, 8), (197, 4, 6), (512, 2, 8), (2048, 1, 4), (8192, 1, 2))
+    for is_causal in (False, True)
 ]
 CONV_TARGETS = (
     Target(VS_TORCH, MEAN, 2.3),
@@ -174,7 +186,10 @@ SUITES = {
         "A training step of an unmodified model. Compile time includes tracing and lowering",
         list(stock.MODELS.values()),
         _drop_ins,
-        (*_drop_in_targets("accelerate", 1.5, 1.0), *_drop_in_targets("enable", 1.9, 1.25)),
+        (
+            *_drop_in_targets("accelerate", {"CNN": (1.5, 1.0), "attention": (None, 1.0)}),
+            *_drop_in_targets("enable", {"CNN": (1.9, 1.25), "attention": (1.35, 1.15)}),
+        ),
         weight=8,
         fresh_processes=True,
     ),
@@ -199,6 +214,14 @@ SUITES = {
         DENSE,
         _three_engines,
         (Target(VS_TORCH, MEAN), Target(VS_JAX, MEAN)),
+        turn=2,
+    ),
+    "attention": Suite(
+        "`jaxops.attention` and its gradients, by the number of tokens",
+        ATTENTION,
+        lambda _: [Entrant("jaxops", "jaxops"), *(Entrant("PyTorch", "torch", v) for v in LAYOUTS)],
+        (Target(VS_TORCH, MEAN, 1.3), Target(VS_TORCH, "least", 1.0)),
+        weight=2,
         turn=2,
     ),
     "ragged": Suite(
@@ -346,6 +369,20 @@ SUITES = {
             Target(VS_ENGINES, MEAN, 1.15, "batch 8"),
             Target(VS_ENGINES, "least", 1.0),
         ),
+        weight=8,
+        turn=4,
+    ),
+    "served": Suite(
+        "Stock models with attention under `freeze`, at batch 1. The engines run PyTorch's export",
+        stock.SERVED_MODELS,
+        lambda _: [
+            Entrant("freeze", "jaxops"),
+            Entrant("ONNX Runtime", "onnxruntime", same_results=False),
+            Entrant("OpenVINO", "openvino", same_results=False),
+            *(Entrant("PyTorch", "torch", layout, same_results=False) for layout in LAYOUTS),
+            Entrant("JAX", "jax"),
+        ],
+        (Target(VS_ALL_ENGINES, MEAN, 1.15), Target(VS_ALL_ENGINES, "least", 1.0)),
         weight=8,
         turn=4,
     ),

@@ -13,6 +13,7 @@ from jaxops.dropin.accelerate import accelerate, disable, enable
 from jaxops.dropin.freeze import freeze
 from jaxops.lod import LoDTensor
 from jaxops.ops.activation import elu, gelu, gelu_tanh, hard_swish, relu, sigmoid, silu, tanh
+from jaxops.ops.attention import attention
 from jaxops.ops.batch_norm import batch_norm
 from jaxops.ops.conv import conv
 from jaxops.ops.conv_transpose import conv_transpose
@@ -34,6 +35,7 @@ __all__ = [
     "LoDTensor",
     "accelerate",
     "activation_names",
+    "attention",
     "avg_pool",
     "backends",
     "batch_norm",

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -181,14 +182,23 @@ def _forcing(kernel: str, case: cases.Conv) -> Program:
     return dataclasses.replace(program, step=step)
 
 
-def _frozen(case: cases.Served) -> Program:
-    x, start = jax.device_put(case.images()), time.perf_counter()
-    frozen = jaxops.freeze(in_jax.network(case))
-    jax.block_until_ready(frozen(x))
-    facts = {"compile_seconds": time.perf_counter() - start}
+def _frozen(model: Callable[..., Any], *arrays: Any, **facts: float) -> Program:
+    inputs, start = jax.device_put(arrays), time.perf_counter()
+    frozen = jaxops.freeze(model)
+    jax.block_until_ready(frozen(*inputs))
+    facts["compile_seconds"] = time.perf_counter() - start
+    size = sum(x.nbytes for x in inputs)
     return Program(
-        lambda: frozen(x).block_until_ready(), lambda y: [np.asarray(y)], x.nbytes, facts
+        lambda: frozen(*inputs).block_until_ready(), lambda y: [np.asarray(y)], size, facts
     )
+
+
+def _frozen_stock_model(case: cases.StockModel) -> Program:
+    from benchmarks.stock import training  # only these models need Optax
+
+    predict, parameters, inputs = training.served(case)
+    count = sum(leaf.size for leaf in jax.tree.leaves(parameters))
+    return _frozen(lambda *xs: predict(parameters, *xs), *inputs, parameters=count)
 
 
 def prepare(case: cases.Case, variant: str) -> Program:
@@ -210,7 +220,12 @@ def prepare(case: cases.Case, variant: str) -> Program:
         case cases.Model():
             return _model(case, variant)
         case cases.Served():
-            return _frozen(case)
+            return _frozen(in_jax.network(case), case.images())
+        case cases.Attention():
+            op = functools.partial(jaxops.attention, is_causal=case.is_causal, **NATIVE)
+            return programs.compile_program(programs.with_gradients(op), *case.arrays())
+        case cases.StockModel(serves=True):
+            return _frozen_stock_model(case)
         case cases.StockModel() if variant == "enable":
             jaxops.enable()
             return programs.stock_model(case)

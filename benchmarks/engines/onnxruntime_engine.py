@@ -18,8 +18,9 @@ def _load(model: bytes) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = len(os.sched_getaffinity(0))
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    return lambda x: session.run(None, {"x": x})[0]
+    names = [each.name for each in session.get_inputs()]
+    return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0]
 
 
-def prepare(case: cases.Served, _: str) -> Program:
+def prepare(case: cases.Served | cases.StockModel, _: str) -> Program:
     return in_onnx.program(case, _load)

@@ -22,8 +22,8 @@ def _load(model: bytes) -> Any:
         "INFERENCE_NUM_THREADS": len(os.sched_getaffinity(0)),
     }
     request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
-    return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]
+    return lambda *inputs: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
 
 
-def prepare(case: cases.Served, _: str) -> Program:
+def prepare(case: cases.Served | cases.StockModel, _: str) -> Program:
     return in_onnx.program(case, _load)

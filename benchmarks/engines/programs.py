@@ -124,6 +124,9 @@ def stock_model(case: cases.StockModel, wrap: Any = lambda f: f) -> Program:
     """`wrap` transforms the whole step."""
     # Only these suites need Optax.
     module = importlib.import_module(f"benchmarks.stock.{'lifted' if case.sides else 'training'}")
+    if case.serves:
+        predict, parameters, inputs = module.served(case)
+        return compile_program(wrap(predict), parameters, *inputs)
     step, arguments = module.build(case)
     before = jax.tree.leaves(arguments[0])
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from benchmarks import cases, networks, stock
 from benchmarks.engines import Program, training_results
 from benchmarks.networks import Window
-from benchmarks.stock import torch_models
+from benchmarks.stock import torch_models, torch_serving
 
 
 def describe() -> dict[str, Any]:
@@ -128,6 +128,18 @@ def _pointwise(case: cases.Pointwise, variant: str) -> Program:
     )
 
 
+def _attention(case: cases.Attention, variant: str) -> Program:
+    """With "channels_first", each head's tokens lie together."""
+    views = (torch.from_numpy(array).transpose(1, 2) for array in case.arrays())
+    *inputs, dy = (view if "last" in variant else view.contiguous() for view in views)
+    return _with_gradients(
+        functools.partial(functional.scaled_dot_product_attention, is_causal=case.is_causal),
+        inputs,
+        dy,
+        lambda y, gradients: [t.detach().transpose(1, 2).numpy() for t in (y, *gradients)],
+    )
+
+
 def _activate(x: Any, activation: str | None) -> Any:
     return getattr(functional, activation)(x, inplace=True) if activation else x
 
@@ -199,10 +211,14 @@ def _dense_batch(case: cases.StockModel, variant: str) -> tuple[list[Any], Any]:
 
     def loss_of(output: Any) -> Any:
         batch.check(tuple(output.shape))
+        if case.takes_tokens:  # its logits are a view, of which this would otherwise make a copy
+            return functional.cross_entropy(output.transpose(1, 2).flatten(0, 1), target.flatten())
         return (functional.cross_entropy if case.classifies else functional.mse_loss)(
             output, target
         )
 
+    if case.takes_tokens:
+        return [torch.tensor(batch.inputs[0])], loss_of
     return [_in_layout(array, variant) for array in batch.inputs], loss_of
 
 
@@ -255,6 +271,8 @@ def prepare(case: cases.Case, variant: str) -> Program:
             return _pointwise(case, variant)
         case cases.Model():
             return _model(case, variant)
+        case cases.Attention():
+            return _attention(case, variant)
         case cases.StockModel():
-            return _stock_model(case, variant)
+            return (torch_serving.program if case.serves else _stock_model)(case, variant)
     raise TypeError(f"{case.name} is written for JAX alone.")

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks import inference
-from benchmarks.cases import Served
+from benchmarks.cases import Served, StockModel
 from benchmarks.engines import Program
 
 
@@ -78,8 +78,14 @@ class _Layers(inference.Layers):
         return self._node("Concat", skip, larger, channels=x.channels + skip.channels, axis=1)
 
 
-def program(case: Served, load: Callable[[bytes], Callable[[np.ndarray], np.ndarray]]) -> Program:
-    """`load` compiles a serialised model into a function from its input, "x", to its output."""
+def program(
+    case: Served | StockModel, load: Callable[[bytes], Callable[..., np.ndarray]]
+) -> Program:
+    """`load` compiles a serialised model into a function from its inputs to its output."""
+    if isinstance(case, StockModel):
+        from benchmarks.stock import torch_serving  # only these models need PyTorch
+
+        return torch_serving.program(case, load=load)
     layers, x = _Layers(), np.ascontiguousarray(np.moveaxis(case.images(), -1, 1))
     y = inference.NETWORKS[case.network](layers, _Value("x", x.shape[1]))
     inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT, x.shape)]

@@ -13,7 +13,7 @@ LEARNING_RATE = 0.01
 
 # A small run of a model with a dense layer on its pixels keeps the size.
 MODELS = {
-    model.name: model
+    model.name: dataclasses.replace(model, tag="CNN")
     for model in (
         StockModel("resnet50", "linen", 4, (224, 224, 3), (1000,), small=((32, 32, 3), (1000,))),
         StockModel(
@@ -47,6 +47,20 @@ MODELS = {
     )
 }
 
+_TRANSFORMERS = (
+    StockModel("vit_s", "linen", 4, (224, 224, 3), (1000,), small=((32, 32, 3), (1000,))),
+    StockModel(
+        "whisper_encoder", "linen", 1, (3000, 80), (1500, 384), False, small=((40, 80), (20, 384))
+    ),
+    StockModel("conformer", "linen", 4, (400, 80), (400, 256), False, small=((40, 80), (40, 256))),
+    dataclasses.replace(MODELS["diffusion_unet"], name="attention_unet", batch=4),
+    StockModel(
+        "gpt", "linen", 2, (512,), (512, 2048), takes_tokens=True, small=((24,), (24, 2048))
+    ),
+)
+MODELS |= {model.name: dataclasses.replace(model, tag="attention") for model in _TRANSFORMERS}
+SERVED_MODELS = [dataclasses.replace(model, batch=1, serves=True) for model in _TRANSFORMERS]
+
 _RESNET18 = StockModel("resnet18", "linen", 32, (96, 96, 3), (1000,), small=((33, 33, 3), (1000,)))
 RAGGED_MODELS = (
     dataclasses.replace(_RESNET18, sides=(32, 160)),
@@ -74,6 +88,8 @@ def batch_of(case: StockModel, channels_first: bool) -> Batch:
     labels = y.argmax(-1).astype(np.int32)
     if channels_first:
         x, y = (np.ascontiguousarray(np.moveaxis(array, -1, 1)) for array in (x, y))
+    if case.takes_tokens:
+        x = rng.integers(0, case.output[-1], x.shape, np.int32)
     times = [rng.uniform(0, 1000, case.batch).astype(np.float32)] * case.takes_times
     return Batch([x, *times], labels if case.classifies else y, y.shape)
 

@@ -1,4 +1,4 @@
-"""ResNet-50 and a diffusion U-Net, in Flax Linen."""
+"""The models in Flax Linen. ResNets and diffusion U-Nets are defined here."""
 
 import functools
 from typing import Any
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from benchmarks.cases import StockModel
-from benchmarks.stock import batch_of
+from benchmarks.stock import batch_of, transformers
 from benchmarks.stock.network import Network, add_noise, zero_kernels
 
 _conv = functools.partial(nn.Conv, use_bias=False)
@@ -80,28 +80,36 @@ class TimedBlock(nn.Module):
         return y + (x if x.shape == y.shape else nn.Conv(self.width, (1, 1))(x))
 
 
+def _attend(x: jax.Array, heads: int) -> jax.Array:
+    pixels = nn.GroupNorm(32)(x).reshape(len(x), -1, x.shape[-1])
+    return x + nn.MultiHeadDotProductAttention(num_heads=heads)(pixels).reshape(x.shape)
+
+
 class DiffusionUNet(nn.Module):
     """DDPM's, with one block on each level going down, and attention at the bottom."""
 
     widths: tuple[int, ...]
+    heads: int = 0  # if not 0, each block of the lowest level is followed by attention too
 
     @nn.compact
     def __call__(self, x: jax.Array, times: jax.Array) -> jax.Array:
+        def block(x: jax.Array, width: int) -> jax.Array:
+            x = TimedBlock(width)(x, time)
+            return _attend(x, self.heads) if self.heads and width == self.widths[-1] else x
+
         angles = times[:, None] * 1e-4 ** (jnp.arange(32) / 32)
         time = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1)
         time = nn.Dense(256)(nn.silu(nn.Dense(256)(time)))
         skips = [nn.Conv(self.widths[0], (3, 3))(x)]
         for width in self.widths:
-            skips.append(TimedBlock(width)(skips[-1], time))
+            skips.append(block(skips[-1], width))
             if width != self.widths[-1]:
                 skips.append(nn.Conv(width, (3, 3), 2)(skips[-1]))
-        x = TimedBlock(self.widths[-1])(skips[-1], time)
-        pixels = nn.GroupNorm(32)(x).reshape(len(x), -1, x.shape[-1])
-        x += nn.MultiHeadDotProductAttention(num_heads=1)(pixels).reshape(x.shape)
+        x = _attend(TimedBlock(self.widths[-1])(skips[-1], time), self.heads or 1)
         x = TimedBlock(self.widths[-1])(x, time)
         for width in reversed(self.widths):
             for _ in range(2):
-                x = TimedBlock(width)(jnp.concatenate([x, skips.pop()], -1), time)
+                x = block(jnp.concatenate([x, skips.pop()], -1), width)
             if skips:
                 x = jax.image.resize(x, (*skips[-1].shape[:-1], width), "nearest")
                 x = nn.Conv(width, (3, 3))(x)
@@ -113,6 +121,11 @@ def network(case: StockModel) -> Network:
         "resnet50": ResNet((1, 1) if case.shallow else (3, 4, 6, 3)),
         "resnet18": ResNet18((1, 1) if case.shallow else (2,) * 4, "batch" if case.sides else None),
         "diffusion_unet": DiffusionUNet((64, 128) if case.shallow else (64, 128, 256)),
+        "attention_unet": DiffusionUNet((64, 128), heads=4),
+        "vit_s": transformers.ViT(1 if case.shallow else 12),
+        "whisper_encoder": transformers.WhisperEncoder(1 if case.shallow else 4),
+        "conformer": transformers.Conformer(1 if case.shallow else 4, not case.serves),
+        "gpt": transformers.GPT(1 if case.shallow else 6, case.output[-1]),
     }[case.name]
 
     @jax.jit

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks.cases import StockModel
+from benchmarks.stock import torch_transformers
 
 
 class Apply(nn.Module):
@@ -152,33 +153,49 @@ def _preactivated(inputs: int, outputs: int) -> nn.Module:
 
 
 class TimedBlock(nn.Module):
-    def __init__(self, inputs: int, width: int) -> None:
+    def __init__(self, inputs: int, width: int, heads: int = 0) -> None:
         super().__init__()
         self.first, self.second = _preactivated(inputs, width), _preactivated(width, width)
         self.time = nn.Sequential(nn.SiLU(), nn.Linear(256, width))
         self.skip = nn.Identity() if inputs == width else _conv(inputs, width, 1)
+        self.attention = PixelAttention(width, heads) if heads else nn.Identity()
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
-        return self.second(self.first(x) + self.time(time)[..., None, None]) + self.skip(x)
+        y = self.second(self.first(x) + self.time(time)[..., None, None])
+        return self.attention(y + self.skip(x))
+
+
+class PixelAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.norm = nn.GroupNorm(32, width)
+        self.attention = torch_transformers.SelfAttention(width, heads)
+
+    def forward(self, x: Tensor) -> Tensor:
+        attended = self.attention(self.norm(x).flatten(2).transpose(1, 2))
+        return x + attended.transpose(1, 2).reshape(x.shape)
 
 
 class DiffusionUNet(nn.Module):
-    def __init__(self, case: StockModel) -> None:
+    def __init__(self, case: StockModel, heads: int = 0) -> None:
         super().__init__()
-        widths = (64, 128) if case.shallow else (64, 128, 256)
+        widths = (64, 128) if case.shallow or heads else (64, 128, 256)
+
+        def block(inputs: int, width: int) -> nn.Module:
+            return TimedBlock(inputs, width, heads * (width == widths[-1]))
+
         self.time = nn.Sequential(nn.Linear(64, 256), nn.SiLU(), nn.Linear(256, 256))
         self.down, skips = nn.ModuleList([_conv(3, widths[0])]), [widths[0]]
         for width in widths:
             shrink = [] if width == widths[-1] else [_conv(width, width, 3, 2)]
-            self.down += [TimedBlock(skips[-1], width), *shrink]
+            self.down += [block(skips[-1], width), *shrink]
             skips += [width] * (1 + len(shrink))
         inputs = widths[-1]
         self.before, self.after = TimedBlock(inputs, inputs), TimedBlock(inputs, inputs)
-        self.norm = nn.GroupNorm(32, inputs)
-        self.attention = nn.MultiheadAttention(inputs, 1, batch_first=True)
+        self.attention = PixelAttention(inputs, heads or 1)
         self.up = nn.ModuleList()
         for width in reversed(widths):
-            self.up += [TimedBlock(channels + skips.pop(), width) for channels in (inputs, width)]
+            self.up += [block(channels + skips.pop(), width) for channels in (inputs, width)]
             if skips:
                 self.up.append(nn.Sequential(nn.Upsample(scale_factor=2), _conv(width, width)))
             inputs = width
@@ -190,10 +207,7 @@ class DiffusionUNet(nn.Module):
         for layer in self.down:
             x = layer(x, time) if isinstance(layer, TimedBlock) else layer(x)
             skips.append(x)
-        x = self.before(x, time)
-        pixels = self.norm(x).flatten(2).transpose(1, 2)
-        attended, _ = self.attention(pixels, pixels, pixels, need_weights=False)
-        x = self.after(x + attended.transpose(1, 2).reshape(x.shape), time)
+        x = self.after(self.attention(self.before(x, time)), time)
         for layer in self.up:
             is_block = isinstance(layer, TimedBlock)
             x = layer(torch.cat([x, skips.pop()], 1), time) if is_block else layer(x)
@@ -262,4 +276,9 @@ BUILDERS: dict[str, Callable[[StockModel], nn.Module]] = {
     "impala": impala,
     "wav2vec2_encoder": wav2vec2_encoder,
     "unet": UNet,
+    "attention_unet": lambda case: DiffusionUNet(case, heads=4),
+    "vit_s": torch_transformers.ViT,
+    "whisper_encoder": torch_transformers.whisper_encoder,
+    "conformer": torch_transformers.conformer,
+    "gpt": torch_transformers.gpt,
 }

@@ -1,4 +1,4 @@
-"""A stock model's training step, in plain JAX."""
+"""A stock model's training step, or its inference, in plain JAX."""
 
 import importlib
 from collections.abc import Callable
@@ -13,14 +13,24 @@ from benchmarks.stock import LEARNING_RATE, MODELS, batch_of
 from benchmarks.stock.network import Network
 
 
+def _network(case: StockModel) -> Network:
+    return importlib.import_module(f"benchmarks.stock.{case.library}_models").network(case)
+
+
+def served(case: StockModel) -> tuple[Callable[..., jax.Array], Any, Any]:
+    """`predict(parameters, *inputs)`, the parameters and the inputs."""
+    apply, parameters, state, channels_first = _network(case)
+    inputs = batch_of(case, channels_first).inputs
+    return lambda given, *xs: apply(given, state, *xs)[0], *jax.device_put((parameters, inputs))
+
+
 def build(model: str | StockModel) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """`step`, not yet jitted, and its arguments. `MODELS[name].shrunk()` is a small model.
 
     `step(parameters, state, inputs, target)` gives the loss, and the next parameters and state.
     """
     case = MODELS[model] if isinstance(model, str) else model
-    library = importlib.import_module(f"benchmarks.stock.{case.library}_models")
-    network: Network = library.network(case)
+    network = _network(case)
     batch = batch_of(case, network.channels_first)
 
     def loss(parameters: Any, state: Any, inputs: Any, target: jax.Array) -> tuple[jax.Array, Any]:

@@ -30,19 +30,20 @@ enum class DataType {
   kInt32,
   kComplex64,
   kComplex128,
+  kBool,
   kOther
 };
 
-inline constexpr std::string_view kTypeNames[] = {
-    "float32", "float64",   "bfloat16",   "float16",
-    "int32",   "complex64", "complex128", "an unsupported type"};
+inline constexpr std::string_view kTypeNames[] = {"float32",    "float64", "bfloat16",
+                                                  "float16",    "int32",   "complex64",
+                                                  "complex128", "bool",    "an unsupported type"};
 
 inline std::ostream& operator<<(std::ostream& out, DataType type) {
   return out << kTypeNames[int(type)];
 }
 
 constexpr int64_t size_of(DataType type) {
-  constexpr int64_t kSizes[] = {4, 8, 2, 2, 4, 8, 16, 0};
+  constexpr int64_t kSizes[] = {4, 8, 2, 2, 4, 8, 16, 1, 0};
   return kSizes[int(type)];
 }
 

@@ -33,7 +33,7 @@ namespace ffi = xla::ffi;
 
 inline Tensor to_tensor(const ffi::AnyBuffer& buffer) {
   constexpr ffi::DataType kTypes[] = {ffi::F32, ffi::F64, ffi::BF16, ffi::F16,
-                                      ffi::S32, ffi::C64, ffi::C128};
+                                      ffi::S32, ffi::C64, ffi::C128, ffi::PRED};
   int type = 0;
   while (type < int(DataType::kOther) && kTypes[type] != buffer.element_type()) ++type;
   const auto dimensions = buffer.dimensions();

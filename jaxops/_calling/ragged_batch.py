@@ -56,6 +56,11 @@ def bounds_of(x: LoDTensor) -> Bounds:
     return Bounds(x.capacity, x.max_size, x.rank)
 
 
+def longest(x: LoDTensor) -> int:
+    """A bound on any one sample's rows."""
+    return x.capacity if x.max_size is None else min(x.capacity, math.prod(x.max_size))
+
+
 def check_channels_last(op: str, channels_first: bool) -> None:
     if channels_first:
         raise ValueError(f"{op}: channels_first=True, but a LoDTensor's channels are last.")

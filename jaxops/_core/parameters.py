@@ -186,3 +186,27 @@ class ProductLabels(NamedTuple):
     left: tuple[int, ...]
     right: tuple[int, ...]
     result: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    """What an attention call computes, and which inputs follow its query, key and value.
+
+    Attributes:
+      window: query i sees the keys from `i - window[0]` to `i + window[1]`. None is no limit.
+      shared: for the bias and then the mask, whether one serves all samples; None if it is absent.
+      lengths: whether the queries' lengths are given, and whether the keys' are.
+      longest: for a ragged batch, bounds on a sample's queries and keys.
+    """
+
+    scale: float
+    window: tuple[int | None, int | None] = None, None
+    shared: tuple[bool | None, bool | None] = None, None
+    lengths: tuple[bool, bool] = False, False
+    longest: tuple[int, int] | None = None
+
+    @property
+    def given(self) -> dict[str, bool]:
+        """The optional inputs, in their order."""
+        flags = *(shared is not None for shared in self.shared), *self.lengths
+        return dict(zip(("bias", "mask", "query_lengths", "key_lengths"), flags, strict=True))

@@ -1,7 +1,8 @@
-"""The instruction set of fused elementwise loops, which `ffi/common/calls/fused_loop.h` decodes."""
+"""The instruction set of fused loops and score loops, which `ffi/common/calls/loop_program.h` decodes."""
 
 import dataclasses
 import enum
+from typing import NamedTuple
 
 
 class Operation(enum.IntEnum):
@@ -54,6 +55,10 @@ class Program:
     steps: tuple[tuple[Operation, tuple[int, ...]], ...]
     outputs: tuple[int, ...]
 
+    def attributes(self) -> dict[str, list[int]]:
+        steps = [n for operation, inputs in self.steps for n in (operation, *inputs)]
+        return {"constants": [*self.constants], "steps": steps, "outputs": [*self.outputs]}
+
 
 @dataclasses.dataclass(frozen=True)
 class FusedLoop:
@@ -76,3 +81,42 @@ class FusedLoop:
     aliases: tuple[tuple[int, int], ...] = ()
     ragged: bool = False
     slices: int = 0
+
+
+class Strided(NamedTuple):
+    """Where an array's values lie, as a score loop sees them. Only a matrix has wider lines than 1.
+
+    Attributes:
+      strides: for each axis of the loop. It is 0 where the array is repeated or summed.
+      stride: along a line.
+    """
+
+    offset: int
+    width: int
+    strides: tuple[int, ...]
+    stride: int
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoreLoop:
+    """Products, a program on their results, and products of its outputs.
+
+    Attributes:
+      size: `(*batch, rows, columns)`.
+      products: how many of the program's first inputs are products.
+      operands: two matrices for each of those, with a line for each row and for each column; the
+        program's other inputs; and the factor of each result that is a product.
+      multiplies: for each result, whether it sums a factor's lines, weighted by the output.
+    """
+
+    size: tuple[int, ...]
+    program: Program
+    products: int
+    operands: tuple[Strided, ...]
+    results: tuple[Strided, ...]
+    multiplies: tuple[bool, ...]
+
+    def axes_of(self, array: Strided) -> list[tuple[int, int]]:
+        """Each axis's size and stride, with the lines' last. Where the stride is 0, the size is 1."""
+        pairs = zip((*self.size, array.width), (*array.strides, array.stride), strict=True)
+        return [(size if stride else 1, stride) for size, stride in pairs]

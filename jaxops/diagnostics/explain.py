@@ -30,12 +30,15 @@ from jaxops.primitives.conv import conv_p
 from jaxops.primitives.fused_loop import fused_loop_p
 from jaxops.primitives.matmul import matmul_p
 from jaxops.primitives.resample import resample_p
+from jaxops.primitives.score_loop import score_loop_p
 
 # They are listed even if XLA runs them.
 _LAYERS = (
     *("conv_general_dilated", "dot_general", "ragged_dot_general"),
     *("reduce_window_max", "reduce_window_sum", "select_and_scatter_add"),
 )
+# These have no direction of their own.
+_MADE_BY_RULES = fused_loop_p, matmul_p, resample_p, score_loop_p
 _OUTSIDE = "it is called outside jaxops.accelerate"
 _TRANSPOSED = {"forward": "input gradient", "input gradient": "forward"}
 
@@ -105,7 +108,7 @@ class _Explainer:
         if getattr(equation.params.get("geometry"), "transposed", False):
             op, direction = "conv_transpose", _TRANSPOSED.get(direction, direction)
         is_backward = "transpose(" in str(equation.source_info.name_stack)
-        if is_backward and equation.primitive in (fused_loop_p, matmul_p, resample_p):
+        if is_backward and equation.primitive in _MADE_BY_RULES:
             direction = "gradient"
         plan = self._plan(declaration, equation)
         layer = layers.layer_of(equation)

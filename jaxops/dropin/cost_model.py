@@ -97,6 +97,12 @@ def check_batched_product(count: int, rows: int, columns: int, depth: int) -> No
     require(depth >= 16, "it sums so few terms that XLA runs it as fast")
 
 
+def check_scores(count: int, rows: int, columns: int) -> None:
+    """For a loop over `count` matrices of scores, each of which packs its keys and values."""
+    require(count * rows * columns >= MIN_LOOP and rows * columns >= 256, TOO_SMALL)
+    require(rows >= 4 and columns >= 8, "it has so few queries or keys that XLA runs it as fast")
+
+
 def is_sparse(matrix: np.ndarray, channels: int) -> bool:
     """Whether skipping its zeros, on vectors of channels, is faster than XLA's whole product."""
     skipping = int(np.count_nonzero(matrix)) * -(-channels // 8)

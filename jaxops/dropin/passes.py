@@ -9,6 +9,7 @@ from jaxops._graph.rewriting import Pass, Rule
 from jaxops._graph.tagging import is_accelerated
 from jaxops._jax.core import Jaxpr, JaxprEqn
 from jaxops._jax.equations import CALLS, CHECKPOINTS, body_of, has_own_placement
+from jaxops.dropin.attention.fuse import fuse_scores
 from jaxops.dropin.fusion.fuse import fuse
 from jaxops.dropin.fusion.gaussian import is_gaussian
 from jaxops.dropin.fusion.in_place import write_in_place
@@ -58,6 +59,7 @@ def passes(devices: int) -> dict[str, Callable[[Function], Function]]:
 
     return {
         "padding": Pass(padding.pad_before_conv, padding.crop_after_conv),
+        "attention": fuse_scores if devices == 1 else Pass(),
         "products": Pass(convolution.convolution, dense.dense),
         "algebra": Pass(centred_sum.centred_sum, clamp_mask.clamp_mask),
         "layouts": Pass(

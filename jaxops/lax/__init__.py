@@ -3,6 +3,7 @@
 from jaxops._calling.running import bare
 from jaxops.dropin.conv_general_dilated import conv_general_dilated
 from jaxops.ops.activation import elu, gelu, gelu_tanh, hard_swish, relu, sigmoid, silu, tanh
+from jaxops.ops.attention import attention
 from jaxops.ops.batch_norm import batch_norm
 from jaxops.ops.conv import conv
 from jaxops.ops.conv_transpose import conv_transpose
@@ -15,6 +16,7 @@ from jaxops.ops.softmax import softmax
 from jaxops.ops.var_conv import var_conv2d
 from jaxops.ops.var_im2col import var_im2col
 
+attention = bare(attention)
 avg_pool = bare(avg_pool)
 batch_norm = bare(batch_norm)
 conv = bare(conv)
@@ -37,6 +39,7 @@ var_conv2d = bare(var_conv2d)
 var_im2col = bare(var_im2col)
 
 __all__ = [
+    "attention",
     "avg_pool",
     "batch_norm",
     "conv",

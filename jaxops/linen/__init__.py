@@ -1,5 +1,6 @@
 """Flax Linen modules on the jaxops kernels. They need the `flax` extra."""
 
+from jaxops.linen.attention import dot_product_attention
 from jaxops.linen.batch_norm import BatchNorm
 from jaxops.linen.conv import Conv, ConvTranspose, MultiConv, VarConv2D
 from jaxops.linen.lrn import LRN
@@ -17,4 +18,5 @@ __all__ = [
     "MatchMatrix",
     "MultiConv",
     "VarConv2D",
+    "dot_product_attention",
 ]

@@ -1,5 +1,6 @@
 """Flax NNX modules on the jaxops kernels. They need the `flax` extra."""
 
+from jaxops.nnx.attention import dot_product_attention
 from jaxops.nnx.batch_norm import BatchNorm
 from jaxops.nnx.conv import Conv, ConvTranspose, MultiConv, VarConv2D
 from jaxops.nnx.lrn import LRN
@@ -17,4 +18,5 @@ __all__ = [
     "MatchMatrix",
     "MultiConv",
     "VarConv2D",
+    "dot_product_attention",
 ]

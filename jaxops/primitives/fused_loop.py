@@ -38,9 +38,7 @@ fused_loop_p = declare(
     twin=reference.forward,
     attributes=lambda loop: {
         "size": loop.size,
-        "constants": loop.program.constants,
-        "steps": [n for operation, inputs in loop.program.steps for n in (operation, *inputs)],
-        "outputs": loop.program.outputs,
+        **loop.program.attributes(),
         "ragged": loop.ragged,
         "slices": loop.slices,
         "aliases": [index for pair in loop.aliases for index in pair],

@@ -1,6 +1,5 @@
 """The layers that Paddle's text-matching model puts before and after its convolution."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxops._calling.ragged_batch import check_rank, check_tensor, host_sizes
+from jaxops._calling.ragged_batch import check_rank, check_tensor, host_sizes, longest
 from jaxops._core import checks, pixels
 from jaxops._core.checks import Implementation
 from jaxops._core.parameters import Matching, TopK
@@ -25,13 +24,9 @@ def _lengths(x: LoDTensor) -> pixels.Sizes:
     return pixels.areas(host_sizes(x))
 
 
-def _longest(x: LoDTensor) -> int:
-    return x.capacity if x.max_size is None else min(x.capacity, math.prod(x.max_size))
-
-
 def _match_capacity(op: str, x: LoDTensor, y: LoDTensor) -> int:
     if x.max_size or y.max_size:
-        m, n = _longest(x), _longest(y)
+        m, n = longest(x), longest(y)
         return min(x.batch_size * m * n, x.capacity * n, m * y.capacity)
     if not concrete(*x.sizes, *y.sizes):
         raise ValueError(
@@ -99,7 +94,7 @@ def match_matrix(
         implementation=checks.implementation(op, implementation),
     )
     return LoDTensor(
-        data, *lengths, (_longest(x), _longest(y)) if x.max_size and y.max_size else None
+        data, *lengths, (longest(x), longest(y)) if x.max_size and y.max_size else None
     )
 
 

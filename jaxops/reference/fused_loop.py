@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import pixels
-from jaxops._core.programs import REDUCTIONS, FusedLoop, Operation
+from jaxops._core.programs import REDUCTIONS, FusedLoop, Operation, Program
 
 
 def _row_max(a: jax.Array) -> jax.Array:
     """XLA's own can lose a NaN."""
-    return jnp.where(jnp.isnan(a).any(2, keepdims=True), jnp.nan, a.max(2, keepdims=True))
+    return jnp.where(jnp.isnan(a).any(-1, keepdims=True), jnp.nan, a.max(-1, keepdims=True))
 
 
 _FUNCTIONS: dict[Operation, Callable[..., jax.Array]] = {
@@ -40,29 +40,37 @@ _FUNCTIONS: dict[Operation, Callable[..., jax.Array]] = {
     Operation.ERF: jax.lax.erf,
     Operation.ERFC: jax.lax.erfc,
     Operation.WHERE_LESS: lambda a, b, c, d: jnp.where(a < b, c, d),
-    Operation.ROW_SUM: lambda a: a.sum(2, keepdims=True),
+    Operation.ROW_SUM: lambda a: a.sum(-1, keepdims=True),
     Operation.ROW_MAX: _row_max,
 }
 
 
-def _outputs(operands: Sequence[jax.Array], loop: FusedLoop) -> list[jax.Array]:
-    """Summed along the columns, but not yet along the rows."""
-    shape = (max(map(len, operands)), *loop.size)
-    constants = np.array(loop.program.constants, np.int32).view(np.float32)
+def run_program(
+    program: Program,
+    operands: Sequence[jax.Array],
+    shape: tuple[int, ...],
+    results: Sequence[tuple[int, int]],
+) -> list[jax.Array]:
+    """The outputs, summed along the columns where `results` has one, but not yet along the rows."""
+    constants = np.array(program.constants, np.int32).view(np.float32)
     values = [jnp.broadcast_to(value, shape) for value in (*operands, *constants)]
     reduced = {}
-    for operation, inputs in loop.program.steps:
+    for operation, inputs in program.steps:
         value = _FUNCTIONS[operation](*(values[i] for i in inputs)).astype(jnp.float32)
         if operation in REDUCTIONS:
             reduced[len(values)] = value
         values.append(jnp.broadcast_to(value, shape))
 
     def output(value: int, kept: tuple[int, int]) -> jax.Array:
-        if value in reduced and kept == (loop.size[0], 1):
+        if value in reduced and kept == (shape[-2], 1):
             return reduced[value]
-        return values[value].sum(2, keepdims=True) if kept[1] == 1 else values[value]
+        return values[value].sum(-1, keepdims=True) if kept[1] == 1 else values[value]
 
-    return list(map(output, loop.program.outputs, loop.results))
+    return list(map(output, program.outputs, results))
+
+
+def _outputs(operands: Sequence[jax.Array], loop: FusedLoop) -> list[jax.Array]:
+    return run_program(loop.program, operands, (max(map(len, operands)), *loop.size), loop.results)
 
 
 def _results(operands: Sequence[jax.Array], loop: FusedLoop) -> list[jax.Array]:

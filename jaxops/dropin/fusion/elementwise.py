@@ -1,5 +1,6 @@
 """JAX's elementwise primitives, written in a fused loop's operations."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from jaxops._core.programs import Operation as Op
@@ -7,6 +8,7 @@ from jaxops._jax.core import JaxprEqn, type_of
 from jaxops.dropin.fusion.gaussian import is_gaussian
 from jaxops.dropin.fusion.nodes import Node, Nodes
 
+_LN2 = math.log(2)
 _SAME = {
     "add": Op.ADD,
     "add_any": Op.ADD,
@@ -58,6 +60,10 @@ _COMPOSED: dict[str, Callable[..., Node]] = {
     "square": lambda nodes, a: _power(nodes, a, 2),
     "one_minus_square": lambda nodes, a: nodes.step(
         Op.MULTIPLY, *(nodes.step(op, nodes.constant(1), a) for op in (Op.ADD, Op.SUBTRACT))
+    ),
+    "exp2": lambda nodes, a: nodes.step(Op.EXP, nodes.step(Op.MULTIPLY, a, nodes.constant(_LN2))),
+    "is_finite": lambda nodes, a: nodes.step(
+        Op.LESS, nodes.step(Op.ABS, a), nodes.constant(math.inf)
     ),
     "rsqrt": lambda nodes, a: _power(nodes, nodes.step(Op.SQRT, a), -1),
     "clamp": lambda nodes, low, x, high: nodes.step(

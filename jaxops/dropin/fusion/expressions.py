@@ -211,10 +211,7 @@ class Expressions:
         return Expression(self._step(equation, inputs), order)
 
     def _step(self, equation: JaxprEqn, inputs: list[Node]) -> Node:
-        if node := simplify.simplified(self.nodes, equation, inputs, self._function):
-            return node
-        single_use = [self._function.is_used_once(atom) for atom in equation.invars]
-        return elementwise.translate(self.nodes, equation, inputs, single_use)
+        return simplify.step_of(self.nodes, equation, inputs, self._function)
 
     def _rearranged(self, atom: Atom, view: View) -> Expression | None:
         if views.broadcasts(view):

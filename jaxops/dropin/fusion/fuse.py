@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxops._core.programs import MAX_VALUES, Program
+from jaxops._core.programs import MAX_VALUES
 from jaxops._framework.factory import DECLARATIONS
 from jaxops._graph import views
 from jaxops._graph.atoms import ELEMENTWISE, is_static, variables
@@ -15,7 +15,7 @@ from jaxops.dropin import cost_model
 from jaxops.dropin.fusion import recompute, rows, schedule, segments
 from jaxops.dropin.fusion.expressions import Buffer, Expressions
 from jaxops.dropin.fusion.loop import LoopCall, LoopOutput, RaggedLoopCall
-from jaxops.dropin.fusion.nodes import Node, ancestors, in_order
+from jaxops.dropin.fusion.nodes import Node, ancestors, in_order, program_of
 from jaxops.primitives.conv import conv_input_grad_p, conv_p
 from jaxops.primitives.packed_conv import conv_chain_p, packed_conv_p
 from jaxops.primitives.var_conv import var_conv_input_grad_p, var_conv_p
@@ -119,10 +119,7 @@ def _view_into(buffer: Buffer) -> views.View:
 def _call(
     function: Function, loop: schedule.Loop, stored: dict[Node, Buffer], devices: int
 ) -> _Fused:
-    inputs, steps = in_order(loop.body.inputs), in_order(loop.body.steps)
-    reads = [node for node in inputs if node.is_step or node.source is not None]
-    constants = [node for node in inputs if node not in reads]
-    number = {node: i for i, node in enumerate((*reads, *constants, *steps))}
+    reads = [node for node in in_order(loop.body.inputs) if not node.is_constant]
     results: dict[tuple[Node, views.View], int] = {}
     outputs = []
     for buffer in loop.buffers:
@@ -132,15 +129,8 @@ def _call(
         outputs.append(
             LoopOutput(result, buffer.view, buffer.is_sum, aval.shape, aval.dtype, by_segment)
         )
-    program = Program(
-        tuple(node.bits for node in constants),
-        tuple(
-            (s.operation, tuple(map(number.__getitem__, s.inputs)))
-            for s in steps
-            if s.operation is not None
-        ),
-        tuple(number[node] for node, _ in results),
-    )
+    others = loop.body.steps | loop.body.inputs.difference(reads)
+    program = program_of(reads, others, (node for node, _ in results))
     operands = tuple(_view_into(stored[n]) if n.is_step else n.view for n in reads)
     sources: list[Atom] = [node.source or stored[node].variable for node in reads]
     how = (

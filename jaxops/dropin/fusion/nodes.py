@@ -1,11 +1,11 @@
 """The nodes of an elementwise expression, which all run over the same flat index."""
 
 import dataclasses
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable, Sequence
 
 import numpy as np
 
-from jaxops._core.programs import Operation
+from jaxops._core.programs import Operation, Program
 from jaxops._graph import views
 from jaxops._graph.views import View
 from jaxops._jax.core import Var
@@ -66,6 +66,19 @@ def ancestors(ends: Iterable[Node]) -> list[Node]:
             found.add(node)
             waiting += node.inputs
     return in_order(found)
+
+
+def program_of(inputs: Sequence[Node], others: Iterable[Node], outputs: Iterable[Node]) -> Program:
+    """`others` are its constants and its steps."""
+    others = in_order(others)
+    constants = [node for node in others if node.is_constant]
+    steps = [(node, node.operation) for node in others if node.operation is not None]
+    number = {node: i for i, node in enumerate((*inputs, *constants, *dict(steps)))}
+    return Program(
+        tuple(node.bits for node in constants),
+        tuple((operation, tuple(number[n] for n in node.inputs)) for node, operation in steps),
+        tuple(number[node] for node in outputs),
+    )
 
 
 def _ordered(operation: Operation, inputs: tuple[Node, ...]) -> tuple[Node, ...]:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxops._core.programs import Operation as Op
 from jaxops._graph.function import Function
 from jaxops._jax.core import Atom, JaxprEqn, type_of
+from jaxops.dropin.fusion import elementwise
 from jaxops.dropin.fusion.nodes import Node, Nodes
 
 _FLOATS = np.finfo(np.float32)
@@ -33,7 +34,7 @@ def _scaled_once(nodes: Nodes, scaled: Node, factor: float) -> Node | None:
     return nodes.step(Op.MULTIPLY, inner[0], nodes.constant(inner[1] * factor))
 
 
-def simplified(
+def _simplified(
     nodes: Nodes, equation: JaxprEqn, inputs: Sequence[Node], function: Function
 ) -> Node | None:
     """The node of an elementwise equation, if XLA would not compute it as it is written."""
@@ -78,3 +79,11 @@ def simplified(
             a, b = inputs[0].inputs
             return nodes.step(Op.ABS, a) if a is b else None
     return None
+
+
+def step_of(nodes: Nodes, equation: JaxprEqn, inputs: Sequence[Node], function: Function) -> Node:
+    """The node of an elementwise equation."""
+    single_use = [function.is_used_once(atom) for atom in equation.invars]
+    return _simplified(nodes, equation, inputs, function) or elementwise.translate(
+        nodes, equation, inputs, single_use
+    )

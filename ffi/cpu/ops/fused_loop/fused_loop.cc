@@ -106,7 +106,8 @@ Plan plan(const Call& call, const Context& context) {
   const FusedLoopCall loop(call);
   const TileLayout layout(loop, Machine::of(context).caches.l1);
   const double size = double((loop.areas ? 1 : loop.slices.elements()) * loop.rows * loop.columns);
-  const Workers workers = context.workers.for_cost(size * (0.5 + 0.15 * double(loop.steps.size())));
+  const Workers workers =
+      context.workers.for_cost(size * (0.5 + 0.15 * double(loop.program.steps.size())));
   return {"vector",
           [loop, layout, workers] { (loop.areas ? run_ragged : run)(loop, layout, workers); }, "",
           workers.count() * layout.scratch_size(loop) * int64_t(sizeof(float))};

@@ -4,7 +4,7 @@
 namespace jaxops::cpu {
 namespace {
 
-using Loop = FusedLoopCall;
+using Loop = LoopProgram;
 
 // A step of the program, a spread, or the writing of a result. Each but a write makes a new value.
 struct Action {
@@ -27,7 +27,7 @@ std::vector<int> depth_first_order(const Loop& loop) {
       order.push_back(value);
     }
   }
-  for (const Loop::Array& result : loop.results) waiting.push_back(result.value);
+  for (const Loop::Port& result : loop.outputs) waiting.push_back(result.value);
   std::sort(waiting.begin(), waiting.end(), std::greater<>());
   // A value's depth is 0 once it has its turn.
   const auto shallower = [&](int a, int b) { return depth[a] < depth[b]; };
@@ -57,8 +57,8 @@ class ActionList {
   std::vector<Action> actions;
   std::vector<int> summed;  // by result: the value that is summed along each row, or -1
 
-  explicit ActionList(const Loop& loop) : summed(loop.results.size(), -1), loop_(loop) {
-    for (const Loop::Array& operand : loop.operands) {
+  explicit ActionList(const Loop& loop) : summed(loop.outputs.size(), -1), loop_(loop) {
+    for (const Loop::Port& operand : loop.inputs) {
       varies_.push_back(operand.has_columns ? Varies::kEverywhere
                         : operand.has_rows  ? Varies::kByRow
                                             : Varies::kNot);
@@ -68,8 +68,8 @@ class ActionList {
     for (const int value : depth_first_order(loop)) {
       const Loop::LoopStep* step = loop.step_of(value);
       if (step) add_step(*step, value);
-      for (size_t i = 0; i < loop.results.size(); ++i) {
-        if (loop.results[i].value == value) add_write(int(i), step && step->reduces());
+      for (size_t i = 0; i < loop.outputs.size(); ++i) {
+        if (loop.outputs[i].value == value) add_write(int(i), step && step->reduces());
       }
     }
   }
@@ -107,7 +107,7 @@ class ActionList {
   }
 
   void add_write(int index, bool is_reduction) {
-    const Loop::Array& result = loop_.results[index];
+    const Loop::Port& result = loop_.outputs[index];
     const bool by_row = result.has_rows && !result.has_columns;
     const int value = by_row && is_reduction ? result.value : across_rows(result.value);
     if (by_row && !is_reduction) return void(summed[index] = value);
@@ -148,12 +148,12 @@ std::vector<int> find_last_reads(ActionList& list) {
 
 }  // namespace
 
-TileSchedule::TileSchedule(const FusedLoopCall& loop)
-    : first_result(int(loop.operands.size() + loop.constants.size())),
-      read_later(loop.results.size()) {
+TileSchedule::TileSchedule(const LoopProgram& loop)
+    : first_result(int(loop.inputs.size() + loop.constants.size())),
+      read_later(loop.outputs.size()) {
   ActionList list(loop);
   const std::vector<int> last_read = find_last_reads(list);
-  places = first_result + int(loop.results.size());
+  places = first_result + int(loop.outputs.size());
   std::vector<int> place(list.values(), -1), vacant;
   for (int value = 0; value < first_result; ++value) place[value] = value;
 
@@ -190,10 +190,10 @@ TileSchedule::TileSchedule(const FusedLoopCall& loop)
       if (is_stored) chain.push_back({Instruction::kStore, {to}});
       continue;
     }
-    const bool adds = !loop.results[action.result].has_rows;
+    const bool adds = !loop.outputs[action.result].has_rows;
     chain.push_back(
         {adds ? Instruction::kAccumulate : Instruction::kStore, {first_result + action.result}});
-    for (int operand = 0; operand < int(loop.operands.size()); ++operand) {
+    for (int operand = 0; operand < int(loop.inputs.size()); ++operand) {
       if (last_read[operand] > i) read_later[action.result].push_back(operand);
     }
   }

@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "ffi/common/calls/fused_loop.h"
+#include "ffi/common/calls/loop_program.h"
 
 namespace jaxops::cpu {
 
@@ -15,12 +15,12 @@ struct Instruction {
   enum Code { kLoad, kStore, kAccumulate, kFirstOperation };
 
   // The held value is that input of the operation, and is replaced by its result.
-  static constexpr int compute(FusedLoopCall::Operation operation, int input) {
-    return kFirstOperation + operation * FusedLoopCall::kMaxInputs + input;
+  static constexpr int compute(LoopProgram::Operation operation, int input) {
+    return kFirstOperation + operation * LoopProgram::kMaxInputs + input;
   }
 
   int code;
-  std::array<int, FusedLoopCall::kMaxInputs> places;  // of the inputs; a move has only the first
+  std::array<int, LoopProgram::kMaxInputs> places;  // of the inputs; a move has only the first
 };
 
 struct TilePass {
@@ -33,7 +33,7 @@ struct TilePass {
 
   Kind kind;
   bool per_row;  // a chain or a function then has one value for each row
-  FusedLoopCall::Operation operation;
+  LoopProgram::Operation operation;
   int from, to;
   std::vector<Instruction> chain = {};
 };
@@ -48,7 +48,7 @@ struct TileSchedule {
   // By result: the operands that are still read after it is written.
   std::vector<std::vector<int>> read_later;
 
-  explicit TileSchedule(const FusedLoopCall& loop);
+  explicit TileSchedule(const LoopProgram& loop);
 };
 
 }  // namespace jaxops::cpu

@@ -7,7 +7,7 @@
 namespace jaxops::cpu {
 namespace {
 
-using Loop = FusedLoopCall;
+using Loop = LoopProgram;
 
 JAXOPS_INLINE Floats to_float(Mask<Floats> holds) { return holds ? splat(1.0f) : Floats{}; }
 
@@ -143,15 +143,24 @@ template <int kCount>
   }
 }
 
+// The plain maximum is exact unless the row holds a NaN, or the answer is one of the two zeros.
 float maximum_in(const float* values, int64_t size) {
   const Floats lowest = splat(-std::numeric_limits<float>::infinity());
-  Floats even = lowest, odd = lowest;
-  for_vectors<float>(size, [&](int64_t i, auto lanes) JAXOPS_LAMBDA {
-    even = maximum_of(even, first_lanes<float>(lanes) ? load(values + i, lanes) : lowest);
-    std::swap(even, odd);
+  const auto reduce = [&](auto larger) JAXOPS_LAMBDA {
+    Floats even = lowest, odd = lowest;
+    for_vectors<float>(size, [&](int64_t i, auto lanes) JAXOPS_LAMBDA {
+      even = larger(even, first_lanes<float>(lanes) ? load(values + i, lanes) : lowest);
+      std::swap(even, odd);
+    });
+    return across_lanes(larger(even, odd), larger)[0];
+  };
+  Mask<Floats> numbers = first_lanes<float>(kLanes<float>);
+  const float plain = reduce([&](Floats a, Floats b) JAXOPS_LAMBDA {
+    numbers &= b == b;
+    return max(b, a);
   });
-  const auto larger = [](Floats a, Floats b) JAXOPS_LAMBDA { return maximum_of(a, b); };
-  return across_lanes(larger(even, odd), larger)[0];
+  if (plain != 0 && all_lanes(numbers)) return plain;
+  return reduce([](Floats a, Floats b) JAXOPS_LAMBDA { return maximum_of(a, b); });
 }
 
 }  // namespace
@@ -168,13 +177,14 @@ float sum_of(const float* values, int64_t size) {
   return sum_lanes((a + b) + (c + d))[0];
 }
 
-void run_pass(const TilePass& pass, float* const* places, int64_t rows, int64_t columns,
+void run_pass(const TilePass& pass, float* const* places, const TileShape& tile,
               TilePrefetcher& prefetcher) {
 #define JAXOPS_FUNCTION(name, inputs) run_function<Loop::k##name>,
   static constexpr decltype(&run_function<Loop::kExp>) kFunctions[] = {
       JAXOPS_STEPS(JAXOPS_FUNCTION)};
 #undef JAXOPS_FUNCTION
-  const int64_t size = round_up(pass.per_row ? rows : rows * columns, kLanes<float>);
+  const auto [rows, columns, pitch] = tile;
+  const int64_t size = round_up(pass.per_row ? rows : (rows - 1) * pitch + columns, kLanes<float>);
   const float* const from = places[pass.from];
   float* const to = places[pass.to];
   switch (pass.kind) {
@@ -188,14 +198,14 @@ void run_pass(const TilePass& pass, float* const* places, int64_t rows, int64_t 
     case TilePass::kReduce:
       for (int64_t row = 0; row < rows; ++row) {
         to[row] =
-            (pass.operation == Loop::kRowSum ? sum_of : maximum_in)(from + row * columns, columns);
+            (pass.operation == Loop::kRowSum ? sum_of : maximum_in)(from + row * pitch, columns);
       }
       return;
     case TilePass::kSpread:
       // Each row's last vector runs over into the next row, which then overwrites it.
       for (int64_t row = 0; row < rows; ++row) {
         const Floats value = splat(from[row]);
-        for (int64_t i = 0; i < columns; i += kLanes<float>) store(to + row * columns + i, value);
+        for (int64_t i = 0; i < columns; i += kLanes<float>) store(to + row * pitch + i, value);
       }
   }
 }

@@ -29,8 +29,17 @@ struct TilePrefetcher {
   }
 };
 
+struct TileShape {
+  int64_t rows, columns, pitch;
+};
+
+// May write up to a vector too far.
+inline void fill(float* to, float value, int64_t size) {
+  for (int64_t i = 0; i < size; i += kLanes<float>) store(to + i, splat(value));
+}
+
 // Reads and writes whole vectors, past the tile's end if need be.
-void run_pass(const TilePass& pass, float* const* places, int64_t rows, int64_t columns,
+void run_pass(const TilePass& pass, float* const* places, const TileShape& tile,
               TilePrefetcher& prefetcher);
 
 float sum_of(const float* values, int64_t size);

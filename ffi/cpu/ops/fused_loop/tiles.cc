@@ -18,22 +18,16 @@ using Array = FusedLoopCall::Array;
 
 bool is_column_vector(const Array& array) { return !array.has_rows && array.has_columns; }
 
-// May write up to a vector too far.
-void fill(float* to, float value, int64_t size) {
-  for (int64_t i = 0; i < size; i += kFloatLanes) store(to + i, splat(value));
-}
-
 }  // namespace
 
-TileLayout::TileLayout(const FusedLoopCall& loop, int64_t l1_bytes) : schedule(loop) {
+TileLayout::TileLayout(const FusedLoopCall& loop, int64_t l1_bytes) : schedule(loop.program) {
   const int64_t arrays = schedule.places;
-  const auto reduces = [](const FusedLoopCall::LoopStep& step) { return step.reduces(); };
   const int64_t room = std::clamp<int64_t>(l1_bytes * 3 / 4 / 4 / arrays, 512, 1024);
   block_columns = round_up(ceil_div(loop.columns, ceil_div(loop.columns, kBlockColumns)), 16);
   block_columns = std::min(block_columns, loop.columns);
   columns = std::min(block_columns, round_up(ceil_div(block_columns, ceil_div(block_columns, room)),
                                              kChainValues));
-  if (std::any_of(loop.steps.begin(), loop.steps.end(), reduces)) columns = loop.columns;
+  if (loop.program.reduces()) columns = loop.columns;
   rows = columns < loop.columns ? 1 : std::max<int64_t>(room / columns, 1);
   // A tile of whole vectors needs no copies, and one of whole blocks is faster still.
   for (const int64_t multiple : {kChainValues, kFloatLanes}) {
@@ -68,8 +62,8 @@ TileRunner::TileRunner(const FusedLoopCall& loop, const TileLayout& layout)
     broadcasts_.push_back(take_if(is_column_vector(operand)));
   for (const Array& result : loop.results) sums_.push_back(take_if(!result.has_rows));
   for (int place = 0; place < layout.schedule.places; ++place) places_[place] = scratch_of(place);
-  for (size_t i = 0; i < loop.constants.size(); ++i) {
-    fill(scratch_of(int(loop.operands.size() + i)), loop.constants[i], layout.size());
+  for (size_t i = 0; i < loop.program.constants.size(); ++i) {
+    fill(scratch_of(int(loop.operands.size() + i)), loop.program.constants[i], layout.size());
   }
   for (size_t i = 0; i < loop.results.size(); ++i) {
     const std::vector<int>& later = layout.schedule.read_later[i];
@@ -196,7 +190,7 @@ void TileRunner::run(int64_t slice, Range rows, Range columns, float* const* tar
       place_operands(tile);
       place_results(tile, targets);
       for (const TilePass& pass : layout_.schedule.passes)
-        run_pass(pass, places_.data(), tile.rows, tile.columns, prefetcher_);
+        run_pass(pass, places_.data(), {tile.rows, tile.columns, tile.columns}, prefetcher_);
       finish(tile, targets);
     }
     if (++unflushed == kTilesPerSum || row + layout_.rows >= rows.end) {

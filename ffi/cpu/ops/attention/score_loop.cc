@@ -1,0 +1,187 @@
+// The FFI target of score loops. It takes a block of whole rows at a time from the first products,
+// through the program, to the last products, so that no more scores than that ever exist.
+#include <deque>
+
+#include "ffi/cpu/ops/attention/items.h"
+#include "ffi/cpu/ops/attention/score_rows.h"
+#include "ffi/cpu/runtime/clear.h"
+#include "ffi/cpu/vector/math.h"
+
+namespace jaxops::cpu {
+namespace {
+
+using Array = ScoreLoopCall::Array;
+using Result = ScoreLoopCall::Result;
+
+Lines<float> lines_at(float* data, const Array& array) {
+  return {data, array.row_stride + array.column_stride, array.stride};
+}
+
+// The columns outside of which all weights are 0, as a causal mask or padding leaves them.
+Range weighted_columns(Lines<float> weights, int64_t rows, int64_t columns) {
+  const auto is_zero = [&](int64_t first) {
+    const int64_t lanes = std::min<int64_t>(columns - first, kLanes<float>);
+    for (int64_t row = rows; row-- > 0;) {
+      if (!all_lanes(load(weights[row] + first, lanes) == 0)) return false;
+    }
+    return true;
+  };
+  Range range{0, round_up(columns, kLanes<float>)};
+  while (range.size() && is_zero(range.end - kLanes<float>)) range.end -= kLanes<float>;
+  while (range.size() && is_zero(range.begin)) range.begin += kLanes<float>;
+  return {range.begin, std::min(range.end, columns)};
+}
+
+class ScoreWalker {
+ public:
+  ScoreWalker(const ScoreLoopCall& loop, const ScoreLayout& layout)
+      : loop_(loop), layout_(layout), program_(loop, layout) {
+    const int64_t rows = layout.blocks.largest();
+    for (const auto& source : loop.sources)
+      sources_.emplace_back(BlockLimits{rows, loop.columns, source.by_row.width});
+    for (size_t i = 0; i < loop.results.size(); ++i) {
+      const BlockLimits limits{rows, loop.columns, loop.results[i].width};
+      if (loop.results[i].kind == Result::kRowProduct) by_row_.emplace_back(i, limits);
+      if (loop.results[i].kind == Result::kColumnProduct) by_column_.emplace_back(i, limits);
+    }
+  }
+
+  // `targets` has where each result's slice starts.
+  void run(int64_t slice, int64_t first_block, int64_t block_step, float* const* targets) {
+    const int64_t columns = loop_.columns;
+    // Heads that share their keys pack them once.
+    const auto is_new = [&](const Array& array) {
+      return slice_ < 0 || loop_.offset_of(array, slice) != loop_.offset_of(array, slice_);
+    };
+    for (size_t i = 0; i < sources_.size(); ++i) {
+      const Array& array = loop_.sources[i].by_column;
+      if (is_new(array)) sources_[i].set_columns(lines_of(array, slice), columns);
+    }
+    for (auto& [i, product] : by_row_) {
+      const Array& array = loop_.results[i].factor;
+      if (is_new(array)) product.set_factor(lines_of(array, slice), columns);
+    }
+    slice_ = slice;
+    for (auto& [i, product] : by_column_) product.clear(columns);
+    program_.start_slice(slice);
+    for (int64_t block = first_block; block < layout_.blocks.parts; block += block_step)
+      run_block(layout_.blocks[block], targets);
+    for (auto& [i, product] : by_column_)
+      product.write(lines_at(targets[i], loop_.results[i]), columns, loop_.results[i].is_shared);
+  }
+
+ private:
+  Lines<float> lines_of(const Array& array, int64_t slice) const {
+    return lines_at(array.tensor->as<float>() + loop_.offset_of(array, slice), array);
+  }
+
+  // The weights of a result, from the first column that can add to it, and those columns.
+  std::pair<Lines<float>, Range> weights_of(size_t result, int64_t rows,
+                                            WeightedSums<float>& product) const {
+    Lines<float> weights = program_.buffer(layout_.buffer_of[result]);
+    Range columns = weighted_columns(weights, rows, loop_.columns);
+    if (columns.size() < loop_.columns && !product.has_finite_factor())
+      columns = {0, loop_.columns};
+    weights.data += columns.begin;
+    return {weights, columns};
+  }
+
+  void run_block(Range rows, float* const* targets) {
+    for (size_t i = 0; i < sources_.size(); ++i) {
+      sources_[i].set_rows(lines_of(loop_.sources[i].by_row, slice_).from(rows.begin), rows.size());
+      sources_[i].run({0, loop_.columns}, program_.buffer(int(i)));
+    }
+    program_.run(rows, targets);
+    for (auto& [i, product] : by_column_) {
+      product.set_factor(lines_of(loop_.results[i].factor, slice_).from(rows.begin), rows.size());
+      const auto [weights, columns] = weights_of(i, rows.size(), product);
+      if (columns.size()) product.add(weights, columns);
+    }
+    for (auto& [i, product] : by_row_) {
+      const auto [weights, columns] = weights_of(i, rows.size(), product);
+      product.clear(rows.size());
+      if (columns.size()) product.add(weights, rows.size(), columns);
+      product.write(lines_at(targets[i], loop_.results[i]).from(rows.begin), rows.size(),
+                    loop_.results[i].is_shared);
+    }
+  }
+
+  const ScoreLoopCall& loop_;
+  const ScoreLayout& layout_;
+  ScoreRows program_;
+  int64_t slice_ = -1;
+  std::deque<ScoreProduct<float>> sources_;
+  // Each with the index of its result.
+  std::deque<std::pair<size_t, RowProduct<float>>> by_row_;
+  std::deque<std::pair<size_t, ColumnProduct<float>>> by_column_;
+};
+
+ScoreItems divide(const ScoreLoopCall& loop, const ScoreLayout& layout, int64_t workers) {
+  int64_t first_shared = loop.batch.rank();
+  bool sums_rows = false;
+  for (const Result& result : loop.results) {
+    const Shape& strides = result.batch_strides;
+    first_shared = std::min<int64_t>(
+        first_shared, std::find(strides.begin(), strides.end(), 0) - strides.begin());
+    sums_rows |= result.sums_rows();
+  }
+  const int64_t groups = loop.batch.elements(0, first_shared);
+  return {groups, groups, loop.batch.elements() / groups, layout.blocks.parts, sums_rows, workers};
+}
+
+int64_t copies_of(const Result& result, const ScoreItems& items) {
+  return (result.is_shared ? items.slice_parts : 1) * (result.sums_rows() ? items.block_parts : 1);
+}
+
+void run(const ScoreLoopCall& loop, const ScoreLayout& layout, const ScoreItems& items,
+         const Workers& workers) {
+  std::deque<PartialSums<float>> copies;
+  for (const Result& result : loop.results) {
+    const int64_t count = copies_of(result, items);
+    copies.emplace_back(result.tensor->as<float>(), result.tensor->shape.elements(), count);
+    const bool adds = result.is_shared || (result.kind == Result::kValues && result.sums_rows());
+    for (int64_t i = 0; adds && i < count; ++i)
+      clear(copies.back()[i], result.tensor->bytes(), workers);
+  }
+  workers.for_ranges(items.count(), 1, [&](Range range) {
+    ScoreWalker walker(loop, layout);
+    std::vector<float*> targets(loop.results.size());
+    for (int64_t item = range.begin; item < range.end; ++item) {
+      const auto [slices, slice_part, block_part] = items[item];
+      for (int64_t slice = slices.begin; slice < slices.end; ++slice) {
+        for (size_t i = 0; i < targets.size(); ++i) {
+          const Result& result = loop.results[i];
+          const int64_t copy = result.is_shared ? slice_part : 0;
+          targets[i] =
+              copies[i][result.sums_rows() ? copy * items.block_parts + block_part : copy] +
+              loop.offset_of(result, slice);
+        }
+        walker.run(slice, block_part, items.block_parts, targets.data());
+      }
+    }
+  });
+  for (const auto& sums : copies) sums.add_up(workers);
+}
+
+Plan plan(const Call& call, const Context& context) {
+  const ScoreLoopCall loop(call);
+  const ScoreLayout layout(loop, Machine::of(context).caches);
+  int64_t width = 0;  // of all products together
+  for (const auto& source : loop.sources) width += source.by_row.width;
+  for (const Result& result : loop.results) width += result.width;
+  const double scores = double(loop.batch.elements() * loop.rows * loop.columns);
+  const Workers workers = context.workers.for_cost(
+      scores * double(width + int64_t(loop.program.steps.size())) / kLanes<float>);
+  const ScoreItems items = divide(loop, layout, workers.count());
+  int64_t bytes = checked_product(
+      std::min(workers.count(), items.count()), sizeof(float),
+      layout.scratch_size() + checked_product(layout.blocks.largest() + loop.columns, width));
+  for (const Result& result : loop.results)
+    bytes += (copies_of(result, items) - 1) * result.tensor->bytes();
+  return {"gemm", [=] { run(loop, layout, items, workers); }, "", bytes, items.count()};
+}
+
+const RegisterOp kTarget("score_loop", plan);
+
+}  // namespace
+}  // namespace jaxops::cpu

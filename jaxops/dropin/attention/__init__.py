@@ -1,0 +1,1 @@
+"""Finds attention in any spelling, and runs it as loops that never store the scores."""

@@ -1,0 +1,163 @@
+"""The attention pass: chooses the regions of scores that are worth a loop, and cuts each into loops.
+
+The forward and the backward pass are one region. Its sinks that wait for the same earlier loops
+share a loop, and each loop computes the scores afresh.
+"""
+
+import collections
+from collections.abc import Iterator, Sequence
+
+from jaxops._core.programs import MAX_VALUES, REDUCTIONS, Operation
+from jaxops._graph import moves
+from jaxops._graph.atoms import variables
+from jaxops._graph.function import Function
+from jaxops._graph.rewriting import Declined, Match, Replacement, require
+from jaxops._jax.core import Atom, JaxprEqn, Var, type_of
+from jaxops.dropin import cost_model
+from jaxops.dropin.attention import loop, placing
+from jaxops.dropin.attention.products import Array, Sink, spaces_of
+from jaxops.dropin.attention.program import Translation
+from jaxops.dropin.attention.region import Region, is_product
+from jaxops.dropin.fusion.nodes import Node, ancestors, program_of
+
+ATTENTION = "attention"
+# Without batch axes it may be a classifier, whose deeper product is too dear to compute twice.
+_DEEPEST_UNBATCHED = 128
+
+
+def _is_batched(product: JaxprEqn) -> bool:
+    return bool(product.params["dimension_numbers"][1][0])
+
+
+def _has_softmax(region: Region) -> bool:
+    names = {equation.primitive.name for equation in region.equations}
+    return "exp" in names and not all(map(region.is_full, region.views))
+
+
+def _is_attention(region: Region, seed: JaxprEqn) -> bool:
+    """Two dense layers begin and end with a product too, but are faster apart."""
+    factors = [sink.factor for sink in region.sinks.values() if sink.factor]
+    if not factors or seed.outvars[0] not in region.sources:
+        return False
+    widest = max(matrix.width for matrix in (*factors, *(a for a, _ in region.sources.values())))
+    is_thin = 2 * widest <= min(region.space.rows, region.space.columns)
+    if _is_batched(seed):
+        return is_thin or _has_softmax(region)
+    return _has_softmax(region) and widest <= min(_DEEPEST_UNBATCHED, region.space.columns)
+
+
+def _regions(function: Function) -> Iterator[Region]:
+    taken: set[JaxprEqn] = set()
+    seeds = list(filter(is_product, function.equations))
+    # A projection may lead to the scores as they lead to the result, so they get the first turn.
+    for seed in sorted(seeds, key=lambda e: (not _is_batched(e), -type_of(e.outvars[0]).size)):
+        depth = 1
+        for axis in seed.params["dimension_numbers"][0][0]:
+            depth *= type_of(seed.invars[0]).shape[axis]
+        if seed in taken or not (_is_batched(seed) or depth <= _DEEPEST_UNBATCHED):
+            continue
+        grown = (Region(function, seed, view, space, taken) for space, view in spaces_of(seed))
+        found = [region for region in grown if _is_attention(region, seed)]
+        if not found:
+            continue
+        region = max(found, key=lambda region: len(region.equations))
+        size, rows, columns = region.space
+        try:
+            cost_model.check_scores(size // rows // columns, rows, columns)
+        except Declined as reason:
+            function.decline(ATTENTION, seed, str(reason))
+        else:
+            yield region
+        taken.update(region.equations)
+
+
+def _stored(region: Region) -> Iterator[Sink]:
+    """The variables that something outside the region reads, each before any moves."""
+    function, wanted = region.function, set[Atom]()
+    steps = {function.producers[v] for v in region.views if v not in region.sources}
+
+    def is_outside(variable: Var, user: JaxprEqn | None) -> bool:
+        if sink := region.sinks.get(user) if user else None:
+            return bool(sink.factor and sink.factor.atom is variable)
+        return user not in steps
+
+    for variable in reversed(region.views):
+        if variable in wanted or any(is_outside(variable, u) for u in function.users_of(variable)):
+            maker = function.producers[variable]
+            if moves.view_of(maker) is not None:
+                wanted.add(maker.invars[0])
+            else:
+                yield Sink(variable, Array(variable, region.views[variable]))
+
+
+def _stages(function: Function, regions: Sequence[Region]) -> dict[Var, int]:
+    """For each variable, how many loops must run, one after another, before it can be computed."""
+    region_of = {equation: region for region in regions for equation in region.equations}
+    stages: dict[Var, int] = {}
+    last_effect = 0
+    for equation in function.equations:
+        region, stage = region_of.get(equation), last_effect if equation.effects else 0
+        sink = region and region.sinks.get(equation)
+        for variable in variables(equation.invars):
+            maker = function.producers.get(variable)
+            is_factor = sink and sink.factor and sink.factor.atom is variable
+            is_at_hand = region and region.has(variable) and not is_factor
+            is_at_hand = is_at_hand and not (region and equation.outvars[0] in region.sources)
+            stage = max(stage, stages.get(variable, 0) + (maker in region_of and not is_at_hand))
+        last_effect = stage if equation.effects else last_effect
+        stages.update(dict.fromkeys(equation.outvars, stage))
+    return stages
+
+
+def _loop(region: Region, translation: Translation, sinks: Sequence[Sink]) -> Replacement:
+    function, space = region.function, region.space
+
+    def output(sink: Sink) -> Node:
+        """The kernel sums along a row unless the value is a reduction, which a maximum makes it."""
+        (operand,) = variables([sink.operand])
+        node = translation.of[operand]
+        if region.is_full(operand) and node.operation in REDUCTIONS:
+            return translation.nodes.step(Operation.MAXIMUM, node, node)
+        if region.is_full(operand) or node.operation in REDUCTIONS:
+            return node
+        return translation.nodes.reduction(Operation.ROW_MAX, node, space.columns)
+
+    def placed(sink: Sink) -> Sink:
+        if not sink.factor:
+            return sink
+        result = placing.as_used(function, sink.result, space)
+        return Sink(sink.operand, result, placing.as_made(function, sink.factor, space))
+
+    outputs, sinks = list(map(output, sinks)), list(map(placed, sinks))
+    nodes = ancestors(outputs)
+    require(len(nodes) <= MAX_VALUES, "it does too much with its scores")
+    sources = [v for v in region.sources if translation.of[v] in nodes]
+    reads = [node for node in nodes if node in translation.reads]
+    inputs = [*(translation.of[source] for source in sources), *reads]
+    call, operands = loop.emit(
+        space,
+        program_of(inputs, set(nodes).difference(inputs), outputs),
+        [placing.as_made(function, matrix, space) for v in sources for matrix in region.sources[v]],
+        [translation.reads[node] for node in reads],
+        sinks,
+    )
+    results = list(variables(sink.result.atom for sink in sinks))
+    return Match(function, function.producers[results[0]]).replace(call, *operands, results=results)
+
+
+def fuse_scores(function: Function) -> Function:
+    regions = list(_regions(function))
+    if not regions:
+        return function
+    stages, in_loops = _stages(function, regions), {v for region in regions for v in region.views}
+    replacements: list[Replacement] = []
+    for region in regions:
+        by_stage = collections.defaultdict(list)
+        for sink in (*region.sinks.values(), *_stored(region)):
+            by_stage[stages[next(variables([sink.result.atom]))]].append(sink)
+        translation = Translation(region, in_loops)
+        try:
+            replacements += [_loop(region, translation, sinks) for sinks in by_stage.values()]
+        except Declined as reason:
+            function.decline(ATTENTION, region.equations[0], str(reason))
+    return function.replaced(replacements)

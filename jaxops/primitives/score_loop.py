@@ -1,0 +1,38 @@
+"""Attention in any spelling, or its gradient: a loop that begins and ends with matrix products.
+
+`dropin/attention` makes these while lowering, so they need no derivatives. An operand has any
+shape, and a result is flat.
+"""
+
+import math
+from collections.abc import Sequence
+
+from jaxops._core.programs import ScoreLoop, Strided
+from jaxops._framework.declaration import WHOLE
+from jaxops._framework.factory import declare
+from jaxops.reference import score_loop as reference
+
+
+def _flat(arrays: Sequence[Strided]) -> list[int]:
+    return [n for a in arrays for n in (a.offset, a.width, *a.strides, a.stride)]
+
+
+def _results(*_: object, loop: ScoreLoop) -> list[tuple[int, ...]]:
+    return [(1, math.prod(size for size, _ in loop.axes_of(result))) for result in loop.results]
+
+
+score_loop_p = declare(
+    name="score_loop",
+    op="attention",
+    results=_results,
+    roles=lambda loop: ([WHOLE] * len(loop.operands), [WHOLE] * len(loop.results)),
+    twin=reference.forward,
+    attributes=lambda loop: {
+        "size": loop.size,
+        **loop.program.attributes(),
+        "products": loop.products,
+        "operands": _flat(loop.operands),
+        "results": _flat(loop.results),
+        "multiplies": loop.multiplies,
+    },
+)
