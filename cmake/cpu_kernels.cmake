@@ -32,13 +32,19 @@ if(NOT TARGET jaxops_onednn)
 endif()
 
 # These use no vectors, so they are compiled once. One that includes simd.h fails to compile.
-set(plain "/ffi/cpu/(runtime/.*|batch/.*|onednn/primitive|ops/(fused_loop/schedule|norm/chunks|real_rows|var_im2col))\\.cc$")
+set(plain "/ffi/cpu/(runtime/.*|batch/.*|onednn/primitive|ops/(attention/intervals|fused_loop/schedule|norm/chunks|real_rows|var_im2col))\\.cc$")
 set(plain_sources ${vector_sources})
 list(FILTER plain_sources INCLUDE REGEX "${plain}")
 list(FILTER vector_sources EXCLUDE REGEX "${plain}")
 add_library(jaxops_cpu_plain OBJECT ${plain_sources})
 target_compile_options(jaxops_cpu_plain PRIVATE -O2)
 target_link_libraries(jaxops_cpu_plain PRIVATE jaxops_kernel_options)
+
+# An exp is one long chain of dependent steps. GCC overlaps several only if asked to reorder them.
+set_source_files_properties(
+  "${cpu}/gemm/post_ops.cc" "${cpu}/ops/fused_loop/steps.cc" "${cpu}/ops/attention/forward.cc"
+  "${cpu}/ops/attention/backward.cc"
+  PROPERTIES COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 
 function(add_kernel_library isa)
   set(library jaxops_cpu_${isa})

@@ -38,6 +38,9 @@ _MOVES: _Table = {
     "neg": lambda x, **_: -x,
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,
+    "slice": lambda x, start_indices, limit_indices, strides: x[
+        tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))
+    ],
     "squeeze": lambda x, dimensions: x.squeeze(dimensions),
     "transpose": lambda x, permutation: x.transpose(permutation),
 }

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 View = tuple[tuple[int, int], ...]
+_SLOW_TO_SUM = 1 << 16  # values
 
 
 def merged(axes: Iterable[tuple[int, int]]) -> View:
@@ -99,11 +100,21 @@ def gather(source: jax.Array, view: View, shape: Sequence[int]) -> jax.Array:
     return source.reshape(shape)
 
 
+def _sum_by_halves(values: jax.Array) -> jax.Array:
+    """Along the first axis, which stays. XLA:CPU's own sum takes up to 60 times as long there."""
+    while (half := len(values) // 2) > 0:
+        pairs = values[:half] + values[half : 2 * half]
+        values = jnp.concatenate([pairs, values[-1:]]) if len(values) % 2 else pairs
+    return values
+
+
 def scatter_sum(values: jax.Array, view: View, shape: Sequence[int]) -> jax.Array:
     """The transpose of `gather`."""
     order, kept = _source_order(view), sorted(_source_order(view))
     if order != list(range(len(view))):
         values = values.reshape([size for size, _ in view])
+        if kept and kept[0] == 1 and values.size >= _SLOW_TO_SUM:
+            values = _sum_by_halves(values)
         values = values.sum([i for i in range(len(view)) if i not in kept])
         values = values.transpose([kept.index(i) for i in order])
     return values.reshape(shape)

@@ -10,6 +10,7 @@ from jaxops._graph.tagging import is_accelerated
 from jaxops._jax.core import Jaxpr, JaxprEqn
 from jaxops._jax.equations import CALLS, CHECKPOINTS, body_of, has_own_placement
 from jaxops.dropin.attention.fuse import fuse_scores
+from jaxops.dropin.attention.scans import scores_in_scans
 from jaxops.dropin.fusion.fuse import fuse
 from jaxops.dropin.fusion.gaussian import is_gaussian
 from jaxops.dropin.fusion.in_place import write_in_place
@@ -50,6 +51,11 @@ def inline(function: Function) -> Function:
     return canonical(function, _inlines)
 
 
+def _attention(function: Function) -> Function:
+    # The scan itself may be outside `accelerate`, and only its layers inside.
+    return fuse_scores(Pass(scores_in_scans(inline), only_accelerated=False)(function))
+
+
 def passes(devices: int) -> dict[str, Callable[[Function], Function]]:
     """They follow `inline`."""
 
@@ -59,7 +65,7 @@ def passes(devices: int) -> dict[str, Callable[[Function], Function]]:
 
     return {
         "padding": Pass(padding.pad_before_conv, padding.crop_after_conv),
-        "attention": fuse_scores if devices == 1 else Pass(),
+        "attention": _attention if devices == 1 else Pass(),
         "products": Pass(convolution.convolution, dense.dense),
         "algebra": Pass(centred_sum.centred_sum, clamp_mask.clamp_mask),
         "layouts": Pass(

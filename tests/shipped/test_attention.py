@@ -242,6 +242,42 @@ def test_long_sequences_need_no_mask_either():
     assert_same(fast(gradient_of(f))(*args), in_float64(gradient_of(f), *args))
 
 
+def layer(x, weights, mask):
+    q, k, v = jnp.einsum("btc,nchd->nbthd", x, weights)
+    return x + jax.nn.dot_product_attention(q, k, v, mask=mask).reshape(x.shape)
+
+
+STACK = normal(B, T, H * D), normal(3, 3, H * D, H, D) / 9
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "checkpoint"])
+def test_layers_in_a_scan_stack_no_scores(wrap):
+    def f(x, weights):
+        def step(x, own):
+            return wrap(layer)(x, own, PADDING[..., :T] & jnp.tri(T, dtype=bool)), x.mean()
+
+        return jax.lax.scan(step, x, weights)
+
+    step = fast(gradient_of(f))
+    found, calls = counted(step, *STACK)
+    assert_same(found, in_float64(gradient_of(f), *STACK))
+    assert calls["score_loop"] in (6, 9)
+    assert not re.search(f"{T}x{T}xf32", step.lower(*STACK).as_text())
+
+
+def test_a_scan_may_drop_weights_and_return_them():
+    def f(q, k, v):
+        def step(q, key):
+            weights = jax.nn.softmax(scores(q, k))
+            return mix(
+                weights * jax.random.bernoulli(key, np.float32(0.8), weights.shape), v
+            ), weights
+
+        return jax.lax.scan(step, q, jax.random.split(KEY, 3), reverse=True)
+
+    assert_same(fast(gradient_of(f))(Q, K, V), in_float64(gradient_of(f), Q, K, V))
+
+
 def in_linen(x):
     layer = linen.MultiHeadAttention(H, dropout_rate=0.1, normalize_qk=True)
     options = {"mask": linen.make_causal_mask(x[..., 0]), "deterministic": False}

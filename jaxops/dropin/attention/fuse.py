@@ -1,4 +1,4 @@
-"""The attention pass: chooses the regions of scores that are worth a loop, and cuts each into loops.
+"""The attention pass: replaces each region of scores with a few loops.
 
 The forward and the backward pass are one region. Its sinks that wait for the same earlier loops
 share a loop, and each loop computes the scores afresh.
@@ -12,63 +12,13 @@ from jaxops._graph import moves
 from jaxops._graph.atoms import variables
 from jaxops._graph.function import Function
 from jaxops._graph.rewriting import Declined, Match, Replacement, require
-from jaxops._jax.core import Atom, JaxprEqn, Var, type_of
-from jaxops.dropin import cost_model
+from jaxops._jax.core import Atom, JaxprEqn, Var
 from jaxops.dropin.attention import loop, placing
-from jaxops.dropin.attention.products import Array, Sink, spaces_of
+from jaxops.dropin.attention.choice import ATTENTION, regions_of
+from jaxops.dropin.attention.products import Array, Sink
 from jaxops.dropin.attention.program import Translation
-from jaxops.dropin.attention.region import Region, is_product
+from jaxops.dropin.attention.region import Region
 from jaxops.dropin.fusion.nodes import Node, ancestors, program_of
-
-ATTENTION = "attention"
-# Without batch axes it may be a classifier, whose deeper product is too dear to compute twice.
-_DEEPEST_UNBATCHED = 128
-
-
-def _is_batched(product: JaxprEqn) -> bool:
-    return bool(product.params["dimension_numbers"][1][0])
-
-
-def _has_softmax(region: Region) -> bool:
-    names = {equation.primitive.name for equation in region.equations}
-    return "exp" in names and not all(map(region.is_full, region.views))
-
-
-def _is_attention(region: Region, seed: JaxprEqn) -> bool:
-    """Two dense layers begin and end with a product too, but are faster apart."""
-    factors = [sink.factor for sink in region.sinks.values() if sink.factor]
-    if not factors or seed.outvars[0] not in region.sources:
-        return False
-    widest = max(matrix.width for matrix in (*factors, *(a for a, _ in region.sources.values())))
-    is_thin = 2 * widest <= min(region.space.rows, region.space.columns)
-    if _is_batched(seed):
-        return is_thin or _has_softmax(region)
-    return _has_softmax(region) and widest <= min(_DEEPEST_UNBATCHED, region.space.columns)
-
-
-def _regions(function: Function) -> Iterator[Region]:
-    taken: set[JaxprEqn] = set()
-    seeds = list(filter(is_product, function.equations))
-    # A projection may lead to the scores as they lead to the result, so they get the first turn.
-    for seed in sorted(seeds, key=lambda e: (not _is_batched(e), -type_of(e.outvars[0]).size)):
-        depth = 1
-        for axis in seed.params["dimension_numbers"][0][0]:
-            depth *= type_of(seed.invars[0]).shape[axis]
-        if seed in taken or not (_is_batched(seed) or depth <= _DEEPEST_UNBATCHED):
-            continue
-        grown = (Region(function, seed, view, space, taken) for space, view in spaces_of(seed))
-        found = [region for region in grown if _is_attention(region, seed)]
-        if not found:
-            continue
-        region = max(found, key=lambda region: len(region.equations))
-        size, rows, columns = region.space
-        try:
-            cost_model.check_scores(size // rows // columns, rows, columns)
-        except Declined as reason:
-            function.decline(ATTENTION, seed, str(reason))
-        else:
-            yield region
-        taken.update(region.equations)
 
 
 def _stored(region: Region) -> Iterator[Sink]:
@@ -146,7 +96,7 @@ def _loop(region: Region, translation: Translation, sinks: Sequence[Sink]) -> Re
 
 
 def fuse_scores(function: Function) -> Function:
-    regions = list(_regions(function))
+    regions = list(regions_of(function))
     if not regions:
         return function
     stages, in_loops = _stages(function, regions), {v for region in regions for v in region.views}

@@ -3,6 +3,7 @@
 The folded variant runs anywhere. The packed one also has its weights prepacked for this CPU.
 """
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from jaxops._graph.constants import fold_constants
 from jaxops._graph.function import Function
 from jaxops._graph.rewriting import Pass, Rule
 from jaxops._jax.core import ClosedJaxpr
-from jaxops.dropin.freezing import affine, chains, own_layers, packing, to_conv
+from jaxops.dropin.freezing import affine, chains, loops, own_layers, packing, to_conv
 from jaxops.dropin.freezing.store import Store
 from jaxops.dropin.passes import can_inline
 from jaxops.dropin.rules import epilogue, padding
@@ -33,8 +34,13 @@ def _everywhere(*rules: Rule) -> Pass:
 
 def _passes(store: Store, packs: bool) -> _Passes:
     """`accelerate`'s own follow when the result is lowered."""
+    opening: _Passes = [
+        *[_everywhere(loops.unroll_layers), _inline] * 2,  # a stack of layers may be in another
+        _everywhere(loops.freezing_bodies(functools.partial(_frozen, store=store, packs=packs))),
+    ]
     folding: _Passes = [
         _inline,
+        *(opening if packs else ()),
         _everywhere(own_layers.decompose, own_layers.fold_ragged_norm),
         _inline,
         _everywhere(affine.fold_scale_and_shift),
@@ -64,6 +70,12 @@ def _try_pass(apply: Callable[[Function], Function], function: Function) -> Func
         return function
 
 
+def _frozen(function: Function, store: Store, packs: bool) -> Function:
+    for apply in _passes(store, packs):
+        function = _try_pass(apply, function)
+    return function
+
+
 def _with_weak_types(run: Callable[..., list[jax.Array]], avals: Any) -> Callable[..., Any]:
     """A folded constant, or a kernel's result, is never weakly typed as its equation's may be."""
 
@@ -80,9 +92,7 @@ class Variant:
     """Called with the inputs. The weights are arguments too: XLA compiles constants slowly."""
 
     def __init__(self, traced: ClosedJaxpr, store: Store, packs: bool) -> None:
-        function = Function.of(traced.jaxpr, traced.consts)
-        for apply in _passes(store, packs):
-            function = _try_pass(apply, function)
+        function = _frozen(Function.of(traced.jaxpr, traced.consts), store, packs)
         self.declined, used = function.declined, list(filter(function.users_of, function.weights))
         self._weights = [store.on_device(function.weights[variable]) for variable in used]
         self._run = _with_weak_types(function.as_callable(used), traced.out_avals)

@@ -123,7 +123,7 @@ class Differentiator {
       const T top = statistics[row][0], share = 1 / statistics[row][1], mean = means[row];
       head.adjust(row, keys, weight);
       const int64_t size = keys.size();
-#pragma GCC unroll 2
+#pragma GCC unroll 4
       for (int64_t i = 0; i < size; i += kLanes<T>) {
         const Vec<T> value = exp(load(weight + i) - top) * share;
         store(weight + i, value);

@@ -25,7 +25,7 @@ T largest_of(const T* row, int64_t size, T so_far) {
 template <typename T>
 T exponentiate(T* row, int64_t size, T shift) {
   Vec<T> sum{};
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (int64_t i = 0; i < size; i += kLanes<T>) {
     const Vec<T> value = exp(load(row + i) - shift);
     store(row + i, value);

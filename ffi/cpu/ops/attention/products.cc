@@ -1,8 +1,6 @@
 // Packs the matrices around a block of scores, and runs the microkernels on them.
 #include "ffi/cpu/ops/attention/products.h"
 
-#include "ffi/cpu/vector/math.h"
-
 namespace jaxops::cpu {
 namespace {
 
@@ -68,24 +66,9 @@ WeightedSums<T>::WeightedSums(int64_t factor_lines, int64_t summed_lines, int64_
 
 template <typename T>
 void WeightedSums<T>::set_factor(Lines<T> factor, int64_t count) {
-  factor_lines_ = count, factor_is_ = kUnknown;
+  factor_lines_ = count;
   pack(panels_.data(), RightMatrix<T>::packed(panels_.data(), count, width_), factor, count, width_,
        false);
-}
-
-template <typename T>
-bool WeightedSums<T>::has_finite_factor() {
-  if (factor_is_ == kUnknown) {
-    const auto packed = RightMatrix<T>::packed(panels_.data(), factor_lines_, width_);
-    Mask<Vec<T>> finite = first_lanes<T>(kLanes<T>);
-    for (int64_t column = 0; column < width_; column += kLanes<T>) {
-      const T* at = packed.data + column / kPanel<T> * packed.panel_step + column % kPanel<T>;
-      for (int64_t line = 0; line < factor_lines_; ++line, at += packed.depth_step)
-        finite &= load(at) - load(at) == 0;
-    }
-    factor_is_ = all_lanes(finite) ? kFinite : kNotFinite;
-  }
-  return factor_is_ == kFinite;
 }
 
 template <typename T>

@@ -47,8 +47,6 @@ class WeightedSums {
  public:
   // The matrix whose lines are weighted.
   void set_factor(Lines<T> factor, int64_t count);
-  // If so, scores of 0 add nothing, and may be skipped.
-  bool has_finite_factor();
 
   void clear(int64_t count);
   T* operator[](int64_t line) const { return sums_.data() + line * pitch_; }
@@ -61,7 +59,6 @@ class WeightedSums {
 
   int64_t width_, pitch_, factor_lines_ = 0;
   ScratchBuffer<T> panels_, sums_;
-  enum { kUnknown, kFinite, kNotFinite } factor_is_ = kUnknown;
 };
 
 // sums[r] += the sum over c of scores[r][c] * factor[c]

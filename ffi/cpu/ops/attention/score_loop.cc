@@ -2,10 +2,10 @@
 // through the program, to the last products, so that no more scores than that ever exist.
 #include <deque>
 
+#include "ffi/cpu/ops/attention/empty_columns.h"
 #include "ffi/cpu/ops/attention/items.h"
 #include "ffi/cpu/ops/attention/score_rows.h"
 #include "ffi/cpu/runtime/clear.h"
-#include "ffi/cpu/vector/math.h"
 
 namespace jaxops::cpu {
 namespace {
@@ -17,25 +17,10 @@ Lines<float> lines_at(float* data, const Array& array) {
   return {data, array.row_stride + array.column_stride, array.stride};
 }
 
-// The columns outside of which all weights are 0, as a causal mask or padding leaves them.
-Range weighted_columns(Lines<float> weights, int64_t rows, int64_t columns) {
-  const auto is_zero = [&](int64_t first) {
-    const int64_t lanes = std::min<int64_t>(columns - first, kLanes<float>);
-    for (int64_t row = rows; row-- > 0;) {
-      if (!all_lanes(load(weights[row] + first, lanes) == 0)) return false;
-    }
-    return true;
-  };
-  Range range{0, round_up(columns, kLanes<float>)};
-  while (range.size() && is_zero(range.end - kLanes<float>)) range.end -= kLanes<float>;
-  while (range.size() && is_zero(range.begin)) range.begin += kLanes<float>;
-  return {range.begin, std::min(range.end, columns)};
-}
-
 class ScoreWalker {
  public:
   ScoreWalker(const ScoreLoopCall& loop, const ScoreLayout& layout)
-      : loop_(loop), layout_(layout), program_(loop, layout) {
+      : loop_(loop), layout_(layout), program_(loop, layout), empty_(loop) {
     const int64_t rows = layout.blocks.largest();
     for (const auto& source : loop.sources)
       sources_.emplace_back(BlockLimits{rows, loop.columns, source.by_row.width});
@@ -63,7 +48,7 @@ class ScoreWalker {
     }
     slice_ = slice;
     for (auto& [i, product] : by_column_) product.clear(columns);
-    program_.start_slice(slice);
+    empty_.start_slice(slice);
     for (int64_t block = first_block; block < layout_.blocks.parts; block += block_step)
       run_block(layout_.blocks[block], targets);
     for (auto& [i, product] : by_column_)
@@ -75,32 +60,29 @@ class ScoreWalker {
     return lines_at(array.tensor->as<float>() + loop_.offset_of(array, slice), array);
   }
 
-  // The weights of a result, from the first column that can add to it, and those columns.
-  std::pair<Lines<float>, Range> weights_of(size_t result, int64_t rows,
-                                            WeightedSums<float>& product) const {
-    Lines<float> weights = program_.buffer(layout_.buffer_of[result]);
-    Range columns = weighted_columns(weights, rows, loop_.columns);
-    if (columns.size() < loop_.columns && !product.has_finite_factor())
-      columns = {0, loop_.columns};
-    weights.data += columns.begin;
-    return {weights, columns};
+  void make_weights(Range rows, Range columns, float* const* targets) {
+    for (size_t i = 0; i < sources_.size(); ++i)
+      sources_[i].run(columns, program_.buffer(int(i), columns.size()));
+    program_.run(slice_, rows, columns, targets);
   }
 
   void run_block(Range rows, float* const* targets) {
-    for (size_t i = 0; i < sources_.size(); ++i) {
+    for (size_t i = 0; i < sources_.size(); ++i)
       sources_[i].set_rows(lines_of(loop_.sources[i].by_row, slice_).from(rows.begin), rows.size());
-      sources_[i].run({0, loop_.columns}, program_.buffer(int(i)));
-    }
-    program_.run(rows, targets);
+    Range columns = empty_.guess_needed(rows, kPanel<float>);
+    make_weights(rows, columns, targets);
+    if (!empty_.confirm(rows, columns, program_.reductions()))
+      make_weights(rows, columns = {0, loop_.columns}, targets);
+    const auto weights = [&](size_t i) {
+      return program_.buffer(layout_.buffer_of[i], columns.size());
+    };
     for (auto& [i, product] : by_column_) {
       product.set_factor(lines_of(loop_.results[i].factor, slice_).from(rows.begin), rows.size());
-      const auto [weights, columns] = weights_of(i, rows.size(), product);
-      if (columns.size()) product.add(weights, columns);
+      product.add(weights(i), columns);
     }
     for (auto& [i, product] : by_row_) {
-      const auto [weights, columns] = weights_of(i, rows.size(), product);
       product.clear(rows.size());
-      if (columns.size()) product.add(weights, rows.size(), columns);
+      product.add(weights(i), rows.size(), columns);
       product.write(lines_at(targets[i], loop_.results[i]).from(rows.begin), rows.size(),
                     loop_.results[i].is_shared);
     }
@@ -109,6 +91,7 @@ class ScoreWalker {
   const ScoreLoopCall& loop_;
   const ScoreLayout& layout_;
   ScoreRows program_;
+  EmptyColumns empty_;
   int64_t slice_ = -1;
   std::deque<ScoreProduct<float>> sources_;
   // Each with the index of its result.

@@ -48,79 +48,84 @@ ScoreLayout::ScoreLayout(const ScoreLoopCall& loop, const Caches& caches)
   const int64_t fitting = caches.l2 / 2 / (buffers * pitch * int64_t(sizeof(float)));
   blocks = Split::at_most(loop.rows, std::clamp(fitting, kBandRows, 2 * kBandRows), kTileRows);
   const int64_t room = std::clamp<int64_t>(caches.l1 / 4 / schedule.places, 512, 1024);
-  tile_rows = std::clamp<int64_t>(room / pitch, 1, blocks.largest());
+  tile_size = round_up(std::max(room, pitch), 16) + 16;
 }
 
 ScoreRows::ScoreRows(const ScoreLoopCall& loop, const ScoreLayout& layout)
     : loop_(loop),
       layout_(layout),
       buffers_(layout.buffers, layout.block_size()),
-      tiles_(layout.schedule.places, layout.tile_size()),
-      offsets_(loop.reads.size(), -1) {
+      tiles_(layout.schedule.places, layout.tile_size),
+      offsets_(loop.reads.size()),
+      reductions_(loop.program.values()) {
   for (int place = 0; place < layout.schedule.places; ++place) places_.push_back(tile_of(place));
   const LoopProgram& program = loop.program;
   for (size_t i = 0; i < program.constants.size(); ++i)
-    fill(tile_of(int(program.inputs.size() + i)), program.constants[i], layout.tile_size());
+    fill(tile_of(int(program.inputs.size() + i)), program.constants[i], layout.tile_size);
 }
 
-void ScoreRows::start_slice(int64_t slice) {
-  for (size_t i = 0; i < loop_.reads.size(); ++i) {
-    const int64_t offset = loop_.offset_of(loop_.reads[i], slice);
-    if (std::exchange(offsets_[i], offset) != offset && !loop_.reads[i].row_stride)
-      read(i, {0, layout_.tile_rows});
-  }
-}
-
-void ScoreRows::read(size_t index, Range rows) {
+void ScoreRows::read(size_t index, int64_t first, const TileShape& tile) {
   const ScoreLoopCall::Array& array = loop_.reads[index];
-  float* const tile = tile_of(int(loop_.sources.size() + index));
-  const int64_t first = offsets_[index] + rows.begin * array.row_stride;
+  float* const to = tile_of(int(loop_.sources.size() + index));
   if (!array.row_stride && !array.column_stride)
-    return fill(tile, value_at(*array.tensor, first), layout_.tile_size());
-  for (int64_t r = 0; r < rows.size(); ++r) {
-    const int64_t offset = first + r * array.row_stride;
+    return fill(to, value_at(*array.tensor, first), tile.rows * tile.pitch);
+  for (int64_t r = 0; r < tile.rows; ++r, first += array.row_stride) {
     if (array.column_stride) {
-      read_row(tile + r * layout_.pitch, *array.tensor, offset, loop_.columns);
+      read_row(to + r * tile.pitch, *array.tensor, first, tile.columns);
     } else {
-      tile[r] = value_at(*array.tensor, offset);
+      to[r] = value_at(*array.tensor, first);
     }
   }
 }
 
-void ScoreRows::write(size_t index, Range rows, float* target) const {
+void ScoreRows::write(size_t index, float* to, const TileShape& tile) const {
   const Result& result = loop_.results[index];
   const int summed = layout_.schedule.summed_from[index];
-  const float* const tile = places_[summed < 0 ? layout_.schedule.first_result + index : summed];
+  const float* const from = places_[summed < 0 ? layout_.schedule.first_result + index : summed];
   const bool adds = result.is_shared || result.sums_rows();
-  for (int64_t r = 0; r < rows.size(); ++r) {
-    float* const to = target + (rows.begin + r) * result.row_stride;
-    const float* const row = tile + r * layout_.pitch;
+  for (int64_t r = 0; r < tile.rows; ++r, to += result.row_stride) {
+    const float* const row = from + r * tile.pitch;
     if (result.column_stride) {
-      adds ? accumulate(to, row, loop_.columns) : copy(to, row, loop_.columns);
+      adds ? accumulate(to, row, tile.columns) : copy(to, row, tile.columns);
     } else {
-      const float value = summed < 0 ? tile[r] : sum_of(row, loop_.columns);
+      const float value = summed < 0 ? from[r] : sum_of(row, tile.columns);
       *to = adds ? *to + value : value;
     }
   }
 }
 
-void ScoreRows::run(Range rows, float* const* targets) {
+void ScoreRows::run(int64_t slice, Range rows, Range columns, float* const* targets) {
+  const int64_t pitch = buffer(0, columns.size()).line_step;
+  const int64_t most = std::min((layout_.tile_size - 16) / pitch, rows.size());
+  for (size_t i = 0; i < loop_.reads.size(); ++i) {
+    const ScoreLoopCall::Array& array = loop_.reads[i];
+    offsets_[i] = loop_.offset_of(array, slice) + rows.begin * array.row_stride +
+                  columns.begin * array.column_stride;
+    if (!array.row_stride) read(i, offsets_[i], {most, columns.size(), pitch});
+  }
+  std::fill(reductions_.begin(), reductions_.end(), Interval::empty());
   TilePrefetcher idle;
-  for (int64_t first = 0; first < rows.size(); first += layout_.tile_rows) {
-    const Range tile =
-        Range{first, std::min(first + layout_.tile_rows, rows.size())}.shifted(rows.begin);
-    for (size_t i = 0; i < loop_.sources.size(); ++i) places_[i] = buffer(int(i))[first];
+  for (int64_t first = 0; first < rows.size(); first += most) {
+    const TileShape tile{std::min(most, rows.size() - first), columns.size(), pitch};
+    const auto part_of = [&](int index) { return buffer(index, columns.size())[first]; };
+    for (size_t i = 0; i < loop_.sources.size(); ++i) places_[i] = part_of(int(i));
     for (size_t i = 0; i < loop_.reads.size(); ++i) {
-      if (loop_.reads[i].row_stride) read(i, tile);
+      if (const int64_t stride = loop_.reads[i].row_stride)
+        read(i, offsets_[i] + first * stride, tile);
     }
     for (size_t i = 0; i < loop_.results.size(); ++i) {
       if (layout_.buffer_of[i] >= 0)
-        places_[layout_.schedule.first_result + i] = buffer(layout_.buffer_of[i])[first];
+        places_[layout_.schedule.first_result + i] = part_of(layout_.buffer_of[i]);
     }
-    for (const TilePass& pass : layout_.schedule.passes)
-      run_pass(pass, places_.data(), {tile.size(), loop_.columns, layout_.pitch}, idle);
+    for (const TilePass& pass : layout_.schedule.passes) {
+      run_pass(pass, places_.data(), tile, idle);
+      for (int64_t r = 0;
+           pass.kind == TilePass::kReduce && columns.size() < loop_.columns && r < tile.rows; ++r)
+        reductions_[pass.value].include(places_[pass.to][r]);
+    }
     for (size_t i = 0; i < loop_.results.size(); ++i) {
-      if (layout_.buffer_of[i] < 0) write(i, tile, targets[i]);
+      if (layout_.buffer_of[i] < 0)
+        write(i, targets[i] + (rows.begin + first) * loop_.results[i].row_stride, tile);
     }
   }
 }

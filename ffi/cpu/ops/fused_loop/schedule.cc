@@ -75,6 +75,16 @@ class ActionList {
   }
 
   int values() const { return int(varies_.size()); }
+  bool is_uniform(int value) const { return varies_[value] == Varies::kNot; }
+  bool is_spread(int value) const { return value >= loop_.values(); }
+
+  bool only_chains_read(int value) const {
+    const auto reads = [=](const Action& action) {
+      return action.kind != TilePass::kChain && action.inputs[0] == value;
+    };
+    return std::none_of(actions.begin(), actions.end(), reads) &&
+           !std::count(summed.begin(), summed.end(), value);
+  }
 
  private:
   int across_rows(int value) {
@@ -155,17 +165,27 @@ TileSchedule::TileSchedule(const LoopProgram& loop)
   const std::vector<int> last_read = find_last_reads(list);
   places = first_result + int(loop.outputs.size());
   std::vector<int> place(list.values(), -1), vacant;
+  // A chain may read a spread's first values to the end, so its place is free only after that.
+  std::vector<int> vacant_after_pass;
   for (int value = 0; value < first_result; ++value) place[value] = value;
 
   for (int i = 0; i < int(list.actions.size()); ++i) {
     const Action& action = list.actions[i];
+    if (!continues_chain(list.actions, i)) {
+      vacant.insert(vacant.end(), vacant_after_pass.begin(), vacant_after_pass.end());
+      vacant_after_pass.clear();
+    }
     Instruction step{Instruction::compute(action.operation, std::max(action.held_input, 0)), {}};
-    for (size_t input = 0; input < step.places.size(); ++input)
-      step.places[input] = std::max(place[action.inputs[input % action.inputs.size()]], 0);
+    for (size_t input = 0; input < step.places.size(); ++input) {
+      const int value = action.inputs[input % action.inputs.size()];
+      step.places[input] = std::max(place[value], 0);
+      if (list.is_uniform(value)) step.masks[0][input] = 0;
+      if (list.is_uniform(value) || list.is_spread(value)) step.masks[1][input] = 0;
+    }
     const auto vacate = [&] {
       for (const int input : action.inputs) {
         if (input >= first_result && last_read[input] == i && place[input] >= 0)
-          vacant.push_back(std::exchange(place[input], -1));
+          (list.is_spread(input) ? vacant_after_pass : vacant).push_back(std::exchange(place[input], -1));
       }
     };
     // A result may take an input's place only where each value stays in its position.
@@ -179,12 +199,15 @@ TileSchedule::TileSchedule(const LoopProgram& loop)
     }
     vacate();
     const int to = is_stored ? place[action.value] : 0;
-    if (!continues_chain(list.actions, i))
-      passes.push_back({action.kind, action.per_row, action.operation, step.places[0], to});
+    if (!continues_chain(list.actions, i)) {
+      passes.push_back({action.kind, action.per_row, action.operation, step.places[0], to,
+                        action.value,
+                        action.kind == TilePass::kSpread && list.only_chains_read(action.value)});
+    }
     if (action.kind != TilePass::kChain) continue;
 
     std::vector<Instruction>& chain = passes.back().chain;
-    if (action.held_input < 0) chain.push_back({Instruction::kLoad, step.places});
+    if (action.held_input < 0) chain.emplace_back(step).code = Instruction::kLoad;
     if (action.result < 0) {
       chain.push_back(step);
       if (is_stored) chain.push_back({Instruction::kStore, {to}});

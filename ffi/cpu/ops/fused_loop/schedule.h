@@ -21,6 +21,9 @@ struct Instruction {
 
   int code;
   std::array<int, LoopProgram::kMaxInputs> places;  // of the inputs; a move has only the first
+  // An offset in the tile is masked by these, for a tile of several rows and for a tile of one. An
+  // input that is the same throughout has 0, so only its first few values take room in the cache.
+  std::array<int, LoopProgram::kMaxInputs> masks[2] = {{-1, -1, -1, -1}, {-1, -1, -1, -1}};
 };
 
 struct TilePass {
@@ -35,6 +38,8 @@ struct TilePass {
   bool per_row;  // a chain or a function then has one value for each row
   LoopProgram::Operation operation;
   int from, to;
+  int value;      // the program's number for what a reduction makes
+  bool is_brief;  // a spread that only chains read
   std::vector<Instruction> chain = {};
 };
 

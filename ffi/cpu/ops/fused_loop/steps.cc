@@ -73,26 +73,35 @@ JAXOPS_INLINE Floats compute(Floats a, Floats b, Floats c, Floats d) {
 template <Loop::Operation kOperation>
 void run_function(const float* from, float* to, int64_t size, TilePrefetcher& prefetcher) {
   if constexpr (Loop::is_function(kOperation)) {
-    for (int64_t first = 0; first < size; first += kChainValues) {
-      prefetcher.advance();
-      const int64_t end = std::min(first + kChainValues, size);
-#pragma GCC unroll 2
-      for (int64_t i = first; i < end; i += kLanes<float>) {
-        const Floats value = load(from + i);
-        store(to + i, compute<kOperation>(value, value, value, value));
+    const auto function = [](Floats x) JAXOPS_LAMBDA { return compute<kOperation>(x, x, x, x); };
+    constexpr int kAtOnce = 4;
+    int64_t i = 0;
+    for (; i + kAtOnce * kLanes<float> <= size; i += kAtOnce * kLanes<float>) {
+      if (i % kChainValues == 0) prefetcher.advance();
+      Floats x[kAtOnce];
+      unroll<kAtOnce>([&](auto v) JAXOPS_LAMBDA { x[v] = load(from + i + v * kLanes<float>); });
+      // With no branch between them, the four overlap.
+      if (kOperation == Loop::kExp &&
+          all_lanes((x[0] <= 88.0f) & (x[1] <= 88.0f) & (x[2] <= 88.0f) & (x[3] <= 88.0f))) {
+        unroll<kAtOnce>([&](auto v) JAXOPS_LAMBDA { x[v] = exp(x[v]); });
+      } else {
+        unroll<kAtOnce>([&](auto v) JAXOPS_LAMBDA { x[v] = function(x[v]); });
       }
+      unroll<kAtOnce>([&](auto v) JAXOPS_LAMBDA { store(to + i + v * kLanes<float>, x[v]); });
     }
+    for (; i < size; i += kLanes<float>) store(to + i, function(load(from + i)));
   }
 }
 
 template <Loop::Operation kOperation, int kHeld, int kCount>
 JAXOPS_INLINE void apply(Floats (&held)[kCount], const Instruction& step, float* const* places,
-                         int64_t first) {
+                         int64_t first, bool one_row) {
   if constexpr (kHeld < Loop::kInputs[kOperation] && !Loop::is_function(kOperation) &&
                 !Loop::LoopStep{kOperation, {}}.reduces()) {
     const float* from[Loop::kMaxInputs];
-    unroll<Loop::kMaxInputs>([&](auto i)
-                                 JAXOPS_LAMBDA { from[i] = places[step.places[i]] + first; });
+    unroll<Loop::kMaxInputs>([&](auto i) JAXOPS_LAMBDA {
+      from[i] = places[step.places[i]] + (first & step.masks[one_row][i]);
+    });
     unroll<kCount>([&](auto v) JAXOPS_LAMBDA {
       const auto input = [&](int i) JAXOPS_LAMBDA {
         return i == kHeld                      ? held[v]
@@ -107,14 +116,15 @@ JAXOPS_INLINE void apply(Floats (&held)[kCount], const Instruction& step, float*
 // Takes `kCount` vectors at a time through the whole chain, as far as they fit in the range.
 template <int kCount>
 [[gnu::noinline]] void run_chain(const std::vector<Instruction>& chain, float* const* places,
-                                 int64_t first, int64_t end, TilePrefetcher& prefetcher) {
+                                 int64_t first, int64_t end, bool one_row,
+                                 TilePrefetcher& prefetcher) {
   const Instruction *const begin = chain.data(), *const last = begin + chain.size();
   for (; first + kCount * kLanes<float> <= end; first += kCount * kLanes<float>) {
     if (kCount > 1) prefetcher.advance();
     Floats held[kCount] = {};
     for (const Instruction* step = begin; step < last; ++step) {
       const auto move = [&](auto body) JAXOPS_LAMBDA {
-        float* const place = places[step->places[0]] + first;
+        float* const place = places[step->places[0]] + (first & step->masks[one_row][0]);
         unroll<kCount>([&](auto v) JAXOPS_LAMBDA { body(place + v * kLanes<float>, held[v]); });
       };
       switch (step->code) {
@@ -127,9 +137,9 @@ template <int kCount>
         case Instruction::kAccumulate:
           move([](float* at, Floats& value) JAXOPS_LAMBDA { store(at, load(at) + value); });
           break;
-#define JAXOPS_CASE(name, input)                             \
-  case Instruction::compute(Loop::k##name, input):           \
-    apply<Loop::k##name, input>(held, *step, places, first); \
+#define JAXOPS_CASE(name, input)                                      \
+  case Instruction::compute(Loop::k##name, input):                    \
+    apply<Loop::k##name, input>(held, *step, places, first, one_row); \
     break;
 #define JAXOPS_CASES(name, inputs) \
   JAXOPS_CASE(name, 0) JAXOPS_CASE(name, 1) JAXOPS_CASE(name, 2) JAXOPS_CASE(name, 3)
@@ -189,9 +199,9 @@ void run_pass(const TilePass& pass, float* const* places, const TileShape& tile,
   float* const to = places[pass.to];
   switch (pass.kind) {
     case TilePass::kChain:
-      if (size >= kChainValues) run_chain<8>(pass.chain, places, 0, size, prefetcher);
+      if (size >= kChainValues) run_chain<8>(pass.chain, places, 0, size, rows == 1, prefetcher);
       if (const int64_t rest = size % kChainValues)
-        run_chain<1>(pass.chain, places, size - rest, size, prefetcher);
+        run_chain<1>(pass.chain, places, size - rest, size, rows == 1, prefetcher);
       return;
     case TilePass::kFunction:
       return kFunctions[pass.operation](from, to, size, prefetcher);
@@ -202,6 +212,7 @@ void run_pass(const TilePass& pass, float* const* places, const TileShape& tile,
       }
       return;
     case TilePass::kSpread:
+      if (rows == 1 && pass.is_brief) return fill(to, *from, std::min(columns, kChainValues));
       // Each row's last vector runs over into the next row, which then overwrites it.
       for (int64_t row = 0; row < rows; ++row) {
         const Floats value = splat(from[row]);

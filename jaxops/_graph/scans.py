@@ -1,0 +1,89 @@
+"""A `scan` taken apart, so that a rule can change its body and its operands."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._graph.function import Function
+from jaxops._graph.rewriting import Match, Replacement
+from jaxops._jax.core import Atom, JaxprEqn, Var
+from jaxops._jax.equations import body_of, scan_counts
+
+
+@dataclasses.dataclass(eq=False)
+class Scan:
+    """
+    Attributes:
+      fixed, carried, sliced: for each of the body's inputs of that kind, the scan's operand.
+      final, stacked: for each of the scan's results of that kind, the body's result.
+    """
+
+    equation: JaxprEqn
+    equations: list[JaxprEqn]
+    fixed: dict[Var, Atom]
+    carried: dict[Var, Atom]
+    sliced: dict[Var, Atom]
+    final: dict[Var, Atom]
+    stacked: dict[Var, Atom]
+
+    @staticmethod
+    def of(equation: JaxprEqn, prepare: Callable[[Function], Function]) -> "Scan | None":
+        """`prepare` may rewrite the body first. None if it has effects or constants of its own."""
+        jaxpr, constants = body_of(equation)
+        if equation.effects or constants:
+            return None
+        body, (fixed, carried) = prepare(Function.of(jaxpr)), scan_counts(equation.params)
+        inputs = list(zip(body.inputs, equation.invars, strict=True))
+        results = list(zip(equation.outvars, body.results, strict=True))
+        parts = inputs[:fixed], inputs[fixed : fixed + carried], inputs[fixed + carried :]
+        return Scan(
+            equation, body.equations, *map(dict, (*parts, results[:carried], results[carried:]))
+        )
+
+    @property
+    def body(self) -> Function:
+        inputs = [*self.fixed, *self.carried, *self.sliced]
+        return Function(inputs, self.equations, [*self.final.values(), *self.stacked.values()])
+
+    def replacement(self, function: Function, unrolled: bool = False) -> Replacement:
+        """It leaves out the operands that the body does not read."""
+        is_read = self.body.users_of
+        fixed, sliced = (
+            {v: a for v, a in d.items() if is_read(v)} for d in (self.fixed, self.sliced)
+        )
+        scan, results = (
+            dataclasses.replace(self, fixed=fixed, sliced=sliced),
+            [*self.final, *self.stacked],
+        )
+        kept = tuple(
+            i for i, v in enumerate(results) if function.users_of(v) or v not in function.producers
+        )
+        return Match(function, self.equation).replace(
+            scan._run,
+            *(*fixed.values(), *self.carried.values(), *sliced.values()),
+            results=[results[i] for i in kept],
+            kept=kept,
+            unrolled=unrolled,
+        )
+
+    def _run(self, *operands: Any, kept: Sequence[int], unrolled: bool) -> list[jax.Array]:
+        body, params, count = self.body.as_callable(), self.equation.params, len(self.carried)
+        fixed, operands = operands[: len(self.fixed)], operands[len(self.fixed) :]
+        carry, xs = list(operands[:count]), operands[count:]
+
+        def step(carry: list[Any], x: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+            results = body(*fixed, *carry, *x)
+            return results[:count], results[count:]
+
+        if unrolled:
+            rows: dict[int, list[Any]] = {}
+            for i in range(params["length"])[:: -1 if params["reverse"] else 1]:
+                carry, rows[i] = step(carry, [jax.lax.index_in_dim(x, i, 0, False) for x in xs])
+            ys = [jnp.stack(column) for column in zip(*map(rows.get, sorted(rows)), strict=True)]
+        else:
+            how = {name: params[name] for name in ("length", "reverse", "unroll")}
+            carry, ys = jax.lax.scan(step, carry, xs, **how)
+        return [[*carry, *ys][i] for i in kept]
