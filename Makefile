@@ -39,11 +39,12 @@ test-long: test-programs $(VENV)/.test
 	JAXOPS_TEST_SHAPES=12 JAXOPS_TEST_ROUNDS=20 JAXOPS_TEST_CASES=2000 \
 	  $(RUN) $(PYTEST) tests/differential tests/core/test_random_shapes.py
 
-# Random programs for each of the four drop-ins.
+# Random programs for each of the four drop-ins, and random spellings of attention.
 FIRST_SEED ?= 0
 COUNT ?= 1000
 test-programs: build $(VENV)/.test
 	OPENBLAS_NUM_THREADS=1 $(RUN) -m tests.shipped.programs all $(FIRST_SEED) $(COUNT)
+	$(RUN) -m tests.shipped.attention_programs $(FIRST_SEED) $(COUNT)
 
 bench: build $(VENV)/.bench $(VENV)/.examples
 	$(RUN) -m benchmarks $(ARGS)

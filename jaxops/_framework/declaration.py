@@ -47,6 +47,7 @@ class Declaration:
         the parameters that differ in the same call with them last. Otherwise None.
       gpu_prefers_xla: whether a GPU runs the twin unless `implementation="native"`. That is for
         calls that XLA would fuse with their neighbours, as it cannot fuse a kernel of ours.
+      has_ensemble: False for a primitive that only rules make, whose arrays keep their own shapes.
       off_cpu: the same computation in other primitives, for the platforms but the CPU. It takes
         the whole ensemble, and `implementation` too.
     """
@@ -63,6 +64,7 @@ class Declaration:
     mixes: Callable[..., int] | None = None
     channels_last: Callable[..., Mapping[str, Any] | None] = lambda **_: None
     gpu_prefers_xla: Callable[..., bool] = lambda **_: False
+    has_ensemble: bool = True
     off_cpu: Callable[..., list[jax.Array]] | None = None
 
     @property

@@ -19,6 +19,8 @@ def run_twin(declaration: Declaration, *operands: jax.Array, **params: Any) -> l
 
     def on_members(*operands: jax.Array, **params: Any) -> list[jax.Array]:
         twin = functools.partial(declaration.twin, **params)
+        if not declaration.has_ensemble:
+            return jax.tree.leaves(twin(*operands))
         if operands[0].shape[0] == 1:
             return [r[None] for r in jax.tree.leaves(twin(*(operand[0] for operand in operands)))]
         return jax.tree.leaves(jax.vmap(twin)(*operands))

@@ -21,6 +21,7 @@ try:
         Literal,
         Primitive,
         Var,
+        get_opaque_trace_state,
         jaxpr_as_fun,
         jaxprs_in_params,
     )
@@ -71,6 +72,7 @@ __all__ = [
     "dce_rules",
     "eval_context",
     "get_backend",
+    "get_opaque_trace_state",
     "ir",
     "jaxpr_as_fun",
     "jaxprs_in_params",

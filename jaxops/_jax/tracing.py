@@ -5,7 +5,7 @@ import functools
 from collections.abc import Hashable
 from typing import Any
 
-from jaxops._jax.core import JaxprEqn
+from jaxops._jax.core import JaxprEqn, eval_context, get_opaque_trace_state
 from jaxops._jax.private import Private
 
 TRACE_CONTEXT = Private("jax._src.config", "trace_context", "freeze")
@@ -21,6 +21,17 @@ def _trace_context() -> Any:
 def jit_settings() -> Hashable:
     """The settings, mesh and named axes for which `jit` traces again: its own cache key."""
     return _trace_context()()
+
+
+@functools.cache
+def _eager_state() -> Any:
+    with eval_context():
+        return get_opaque_trace_state()
+
+
+def is_eager() -> bool:
+    """Whether no transformation is under way."""
+    return get_opaque_trace_state() == _eager_state()
 
 
 def axes_of(equation: JaxprEqn) -> contextlib.AbstractContextManager[Any]:

@@ -103,7 +103,7 @@ class _Explainer:
         if other := decomposition(equation.primitive, declaration, self.platform, equation.params):
             yield from self._in_place_of(equation, other)
             return
-        operands, results = (_types(avals, ensemble=True) for avals in _avals(equation))
+        operands, results = (_types(avals, declaration.has_ensemble) for avals in _avals(equation))
         op, direction = declaration.op, str(declaration.direction)
         if getattr(equation.params.get("geometry"), "transposed", False):
             op, direction = "conv_transpose", _TRANSPOSED.get(direction, direction)

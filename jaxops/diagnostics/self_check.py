@@ -61,6 +61,7 @@ _OPS: dict[str, tuple[Callable[..., jax.Array], tuple[tuple[int, ...], ...]]] = 
         (_IMAGES, _CHANNELS, _CHANNELS),
     ),
     "layer_norm": (jaxops.layer_norm, (_IMAGES, _CHANNELS, _CHANNELS)),
+    "attention": (functools.partial(jaxops.attention, is_causal=True), (_IMAGES,) * 3),
     "conv_transpose": (
         functools.partial(jaxops.conv_transpose, strides=2, precision="highest"),
         (_IMAGES, _KERNEL),
@@ -113,6 +114,8 @@ def _accelerated_error(x: jax.Array, kernel: jax.Array) -> float:
         x = jaxops.conv(x, kernel, implementation="xla", precision="highest")
         x = jax.nn.silu(jax.nn.standardize(x, (1, 2)))
         x += jax.numpy.einsum("nhwc,nhvc,nhvd->nhwd", x, x, x, precision="highest") / 1000
+        weights = jax.nn.softmax(jax.numpy.matmul(x, x.mT, precision="highest") / 16)
+        x += jax.numpy.matmul(weights, x, precision="highest")
         return jax.image.resize(x, (1, 48, 40, 64), "cubic", precision="highest")
 
     ways = jaxops.accelerate(model), model

@@ -99,8 +99,9 @@ def check_batched_product(count: int, rows: int, columns: int, depth: int) -> No
 
 def check_scores(count: int, rows: int, columns: int) -> None:
     """For a loop over `count` matrices of scores, each of which packs its keys and values."""
-    require(count * rows * columns >= MIN_LOOP and rows * columns >= 256, TOO_SMALL)
-    require(rows >= 4 and columns >= 8, "it has so few queries or keys that XLA runs it as fast")
+    # With few rows, the work is in reading the keys, which XLA would first transpose.
+    each = max(rows, 8) * columns
+    require(count * each >= MIN_LOOP and each >= 256, TOO_SMALL)
 
 
 def is_sparse(matrix: np.ndarray, channels: int) -> bool:

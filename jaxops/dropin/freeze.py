@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 from jaxops._graph.tagging import tagged
-from jaxops._jax.tracing import jit_settings
+from jaxops._jax.core import Tracer
+from jaxops._jax.tracing import is_eager, jit_settings
 from jaxops.dropin import lowering
 from jaxops.dropin.freezing.program import FrozenProgram, frozen_p
 from jaxops.dropin.freezing.store import Store
@@ -20,6 +21,23 @@ def _is_static(leaf: Any) -> bool:
     return isinstance(leaf, bool | str)
 
 
+def _signature(leaf: Any) -> Hashable:
+    """It decides an array's type, and is quicker to find. A decoder's cache has many arrays."""
+    if isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer):
+        return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False), leaf.sharding
+    return _kind(leaf)
+
+
+def _kind(leaf: Any) -> Any:
+    try:
+        return leaf if _is_static(leaf) else jax.typeof(leaf)
+    except TypeError as error:
+        raise TypeError(
+            f"freeze: an argument is not an array, a number, a bool or a string ({error}); "
+            "close over it, or use functools.partial."
+        ) from None
+
+
 class Frozen(Opaque):
     """What `freeze` gives."""
 
@@ -27,6 +45,7 @@ class Frozen(Opaque):
         self._snapshot, self._store = Snapshot(f).detached(owned), Store()
         self._lock = threading.RLock()
         self._programs: dict[Hashable, tuple[FrozenProgram, Any]] = {}
+        self._by_signature: dict[Hashable, tuple[FrozenProgram, Any]] = {}
 
     def _trace(self, structure: Any, kinds: tuple[Any, ...]) -> tuple[FrozenProgram, Any]:
         """`kinds` has each leaf's type, or the leaf itself if it is static."""
@@ -46,23 +65,22 @@ class Frozen(Opaque):
             )
         return FrozenProgram(traced.jaxpr, self._store), traced.structure
 
+    def _program(self, structure: Any, leaves: list[Any]) -> tuple[FrozenProgram, Any]:
+        key = structure, tuple(map(_kind, leaves)), jit_settings()
+        with self._lock:
+            if key not in self._programs:
+                self._programs[key] = self._trace(*key[:2])
+            return self._programs[key]
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
-        try:
-            kinds = tuple(leaf if _is_static(leaf) else jax.typeof(leaf) for leaf in leaves)
-        except TypeError as error:
-            raise TypeError(
-                f"freeze: an argument is not an array, a number, a bool or a string ({error}); "
-                "close over it, or use functools.partial."
-            ) from None
-        key = structure, kinds, jit_settings()
-        if key not in self._programs:
-            with self._lock:
-                if key not in self._programs:
-                    self._programs[key] = self._trace(structure, kinds)
-        program, result_structure = self._programs[key]
+        key = structure, tuple(map(_signature, leaves)), jit_settings()
+        if (found := self._by_signature.get(key)) is None:
+            found = self._by_signature[key] = self._program(structure, leaves)
+        program, result_structure = found
         inputs = (leaf for leaf in leaves if not _is_static(leaf))
-        return result_structure.unflatten(frozen_p.bind(*inputs, program=program))
+        results = program.run(*inputs) if is_eager() else frozen_p.bind(*inputs, program=program)
+        return result_structure.unflatten(results)
 
 
 def freeze(f: Callable[..., Any]) -> Callable[..., Any]:

@@ -25,6 +25,7 @@ from jaxops.dropin.rules import (
     padding,
     pooling,
     resize,
+    scaling,
 )
 
 
@@ -52,8 +53,10 @@ def inline(function: Function) -> Function:
 
 
 def _attention(function: Function) -> Function:
-    # The scan itself may be outside `accelerate`, and only its layers inside.
-    return fuse_scores(Pass(scores_in_scans(inline), only_accelerated=False)(function))
+    scalings = Pass(scaling.product_without_sum)
+    # A scan may be outside `accelerate`, and only its layers inside.
+    scans = Pass(scores_in_scans(lambda body: scalings(inline(body))), only_accelerated=False)
+    return fuse_scores(scans(scalings(function)))
 
 
 def passes(devices: int) -> dict[str, Callable[[Function], Function]]:

@@ -1,7 +1,7 @@
 """Attention in any spelling, or its gradient: a loop that begins and ends with matrix products.
 
-`dropin/attention` makes these while lowering, so they need no derivatives. An operand has any
-shape, and a result is flat.
+`dropin/attention` makes these while lowering, so they need no derivatives. A result is flat. An
+operand keeps its shape: were a decoder's cache reshaped, XLA would update two copies of it.
 """
 
 import math
@@ -18,7 +18,7 @@ def _flat(arrays: Sequence[Strided]) -> list[int]:
 
 
 def _results(*_: object, loop: ScoreLoop) -> list[tuple[int, ...]]:
-    return [(1, math.prod(size for size, _ in loop.axes_of(result))) for result in loop.results]
+    return [(math.prod(size for size, _ in loop.axes_of(result)),) for result in loop.results]
 
 
 score_loop_p = declare(
@@ -27,6 +27,7 @@ score_loop_p = declare(
     results=_results,
     roles=lambda loop: ([WHOLE] * len(loop.operands), [WHOLE] * len(loop.results)),
     twin=reference.forward,
+    has_ensemble=False,
     attributes=lambda loop: {
         "size": loop.size,
         **loop.program.attributes(),

@@ -37,7 +37,7 @@ def forward(*operands: jax.Array, loop: ScoreLoop) -> list[jax.Array]:
     def result(output: jax.Array, layout: Strided, multiplies: bool) -> jax.Array:
         if not multiplies:
             return _written(output[..., None], layout, loop)
-        subscripts = "...rc,...xcd->...rxd" if layout.strides[-2] else "...rc,...rxd->...xcd"
+        subscripts = "...rc,...rxd->...xcd" if layout.strides[-1] else "...rc,...xcd->...rxd"
         sums = jnp.einsum(subscripts, output, next(factors), precision="highest")
         return _written(sums, layout, loop)
 

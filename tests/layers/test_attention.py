@@ -85,6 +85,7 @@ def check(*given, **options):
     ("queries", "keys", "options"),
     [
         (1, 37, {}),
+        (3, 700, {"key_value_seq_lengths": [613, 2]}),
         (197, 1100, {"scale": -0.3}),
         (600, 530, {"is_causal": True}),
         (70, 300, {"is_causal": True, "local_window_size": 20}),

@@ -1,7 +1,7 @@
 import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from examples import ragged_classifier, resnet18, text_matcher
+from examples import pretrained_transformers, ragged_classifier, resnet18, text_matcher
 from tests.support import kernel_runs
 
 
@@ -31,3 +31,15 @@ def test_pretrained_resnet18():
         pytest.skip("the Hugging Face Hub cannot be reached")
     assert "cat" in cat and coffee in ("espresso", "cup")
     assert ran(runs) >= {"packed_conv", "max_pool"}
+
+
+@pytest.mark.as_shipped
+def test_pretrained_whisper_encoder():
+    """The example itself compares the results and the gradients."""
+    try:
+        with kernel_runs() as runs:
+            pretrained_transformers.main(["--models", "whisper", "--seconds", "2", "--untimed"])
+    except LocalEntryNotFoundError:
+        pytest.skip("the Hugging Face Hub cannot be reached")
+    assert runs["jaxops_score_loop", "gemm"] == 3 * 4
+    assert runs["jaxops_packed_conv", "direct"] >= 6 * 4

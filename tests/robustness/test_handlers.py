@@ -11,7 +11,7 @@ from jaxops import _cpu
 from jaxops._framework.custom_call import ffi_attributes
 from jaxops._framework.factory import DECLARATIONS
 from jaxops._jax.core import jaxprs_in_params
-from tests.transforms.stored import ranks
+from tests.transforms.stored import attention, ranks
 from tests.transforms.stored.function import every_direction, example_inputs
 
 
@@ -192,6 +192,39 @@ def test_a_loop_that_overwrites_and_reduces_refuses_inconsistent_calls():
     assert all((result == 3).all() for result in call.run("fused_loop"))
 
 
+def test_a_score_loop_refuses_what_would_leave_its_arrays():
+    """For `(a @ b.T + c) @ d`, with 4 rows, 5 columns and lines of 3."""
+    by_row, by_column, each = [0, 3, 3, 0, 1], [0, 3, 0, 3, 1], [0, 1, 5, 1, 1]
+
+    def layouts(operands=(by_row, by_column, each, by_column), result=by_row):
+        return {"operands": np.ravel(operands), "results": np.array(result)}
+
+    attributes = {"size": np.array([4, 5]), "constants": pair(0)[:0], "steps": np.array([0, 0, 1])}
+    attributes |= {"outputs": np.array([2]), "products": ONE, "multiplies": np.array([1])}
+    call = Call([f32(4, 3), f32(5, 3), f32(4, 5), f32(5, 3)], [f32(4, 3)], attributes | layouts())
+    changes = [
+        *({"size": np.array(size)} for size in ([5, 5], [4, 6], [3, 5], [4, 0], [2**31 - 1] * 2)),
+        *({"products": np.int64(count)} for count in (0, 2)),
+        {"multiplies": np.array([0])},
+        *(layouts(result=bad) for bad in ([1, 3, 3, 0, 1], [0, 3, 2, 0, 1], [0, 3, 0, 0, 1])),
+        *(
+            layouts(bad)
+            for bad in (
+                ([1, 3, 3, 0, 1], by_column, each, by_column),
+                (by_row, [0, 2, 0, 3, 1], each, by_column),
+                (by_row, by_column, [0, 1, 1, 4, 1], by_column),
+                (by_row, by_column, each, by_row),
+            )
+        ),
+    ]
+    changed = [dataclasses.replace(call, attributes=call.attributes | each) for each in changes]
+    for dtype in bool, np.float64:
+        operands = [jax.ShapeDtypeStruct((4, 3), dtype), *call.operands[1:]]
+        changed.append(dataclasses.replace(call, operands=operands))
+    assert_refused("score_loop", changed)
+    assert (call.run("score_loop")[0] == 20).all()
+
+
 def packed_calls():
     """With the depthwise algorithm, whose packed kernel is a header of 16 values and the kernel."""
     kernel = {
@@ -245,11 +278,14 @@ def real_calls():
     """Where both functions call a target, the call on clips or volumes is kept."""
     first = jax.make_jaxpr(every_direction("bare"))(*example_inputs())
     second = jax.make_jaxpr(ranks.every_rank("bare"))(*ranks.example_inputs())
-    return dict([*traced_calls(first.jaxpr), *traced_calls(second.jaxpr)])
+    third = jax.make_jaxpr(attention.every_call("bare"))(*attention.example_inputs())
+    calls = [*traced_calls(first.jaxpr), *traced_calls(second.jaxpr)]
+    # Of attention's, the dense call has the most operands.
+    return dict([*reversed(list(traced_calls(third.jaxpr))), *calls])
 
 
 TARGETS = {target.removeprefix("jaxops_") for target in _cpu.handlers()}
-OTHERS = sorted(TARGETS - CALLS.keys() - packed_calls().keys())
+OTHERS = sorted(TARGETS - CALLS.keys() - packed_calls().keys() - {"score_loop"})
 
 
 @pytest.mark.parametrize("target", OTHERS)

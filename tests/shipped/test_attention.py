@@ -14,6 +14,7 @@ from flax import linen, nnx
 
 import jaxops
 from jaxops import _cpu
+from tests.shipped import attention_programs
 from tests.shipped.exactly import counted, fast, normal, scratch
 from tests.support import assert_close, cpu_settings, enabled
 from tests.whole_model.checks import assert_same, in_float64, with_gradients
@@ -124,6 +125,7 @@ SPELLINGS = {
     "learned_temperature": (attend(jnp.multiply), (Q, K, V, np.float32(0.7))),
     "key_bias": (attend(lambda s, b: jnp.tanh(s + b)), (Q, K, V, normal(S))),
     "alibi": (attend(alibi), (Q, K, V, normal(H) / 9)),
+    "head_mask": (attend(lambda s: jnp.einsum("bhts,h->bhts", s, jnp.arange(4))), (Q, K, V)),
     "divided_last": (divided_last, (Q, K, V)),
     "logsumexp": (by_logsumexp, (Q, K, V)),
     "channels_first": (channels_first, (Q, K, V)),
@@ -328,11 +330,26 @@ def test_a_librarys_layer(build):
     assert_close(found, wanted[1])
 
 
-def test_what_is_not_attention_is_left_alone():
-    def dense_layers(x, up, down):
-        return jax.nn.gelu(jax.nn.standardize(x @ up)) @ down @ up
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_spelling(seed):
+    attention_programs.check(seed)
 
-    args = normal(512, 32), normal(32, 64), normal(64, 32)
+
+def test_what_is_not_attention_is_left_alone():
+    def dense_layers(x, up, bias, down):
+        return jax.nn.gelu(jax.nn.standardize(x @ up + bias), approximate=False) @ down @ up
+
+    args = normal(512, 32), normal(32, 64), normal(64), normal(64, 32)
     assert "score_loop" not in counted(fast(gradient_of(dense_layers)), *args)[1]
-    one_token = jaxops.accelerate(attend(causal)), normal(8, 1, 8, D), *[normal(8, 512, 8, D)] * 2
-    assert "score_loop" not in counted(jax.jit(one_token[0]), *one_token[1:])[1]
+    tiny = jaxops.accelerate(attend(causal)), Q[:1, :5], K[:1, :5], V[:1, :5]
+    assert "attention" in (said := str(jaxops.explain(*tiny))) and "so small" in said
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(1, 16), (3, 13)])
+def test_a_decoders_step_reads_its_cache_where_it_lies(tokens, width):
+    args = normal(B, tokens, H, width), *(normal(B, 301, H, width, seed=i) for i in (1, 2))
+    f = attend(lambda s: jnp.where(jnp.arange(301) <= 200, s, -jnp.inf))
+    assert "transpose" not in fast(f).lower(*args).as_text()
+    found, calls = counted(fast(gradient_of(f)), *args)
+    assert_same(found, in_float64(gradient_of(f), *args))
+    assert calls["score_loop"] == 2

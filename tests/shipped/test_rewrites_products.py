@@ -40,10 +40,12 @@ def test_a_product_runs_where_its_matrices_lie(formula):
     assert "stablehlo.transpose" not in fast(f).lower(*arrays).as_text()
 
 
-def test_attention_and_its_gradient():
-    gradient = jax.grad(lambda *qkv: (jax.nn.dot_product_attention(*qkv) ** 2).sum(), (0, 1, 2))
-    arrays = [normal(2, 70, 4, 32, seed=seed) for seed in range(3)]
-    assert check(gradient, *arrays, scaled=2e-6)["matmul"] == 6
+def test_a_batched_product_and_its_gradient():
+    gradient = jax.grad(
+        lambda a, b: (jnp.einsum("bqhd,bkhd->bhqk", a, b)[..., 1:] ** 2).sum(), (0, 1)
+    )
+    arrays = [normal(2, 70, 4, 32, seed=seed) for seed in range(2)]
+    assert check(gradient, *arrays, scaled=2e-6)["matmul"] == 3
     assert "dot_general" not in fast(gradient).lower(*arrays).as_text()
 
 

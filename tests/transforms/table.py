@@ -75,6 +75,13 @@ def plain_norm(x, scale, bias, shape):
     return unit.reshape(x.shape) * scale + bias
 
 
+def plain_attention(query, key, value, bias):
+    key, value = (jnp.repeat(x, 2, 2) for x in (key, value))
+    scores = jnp.einsum("bthd,bshd->bhts", query, key) / 2 + bias[None]
+    scores = jnp.where(np.tri(5, 3, dtype=bool)[None, None], scores, -jnp.inf)
+    return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), value)
+
+
 def ragged(data):
     return jaxops.LoDTensor(data, *zip(*SIZES, strict=True))
 
@@ -202,6 +209,13 @@ CASES = {
         (IMAGES, (4,), (4,)),
         lambda ops, *arrays, **k: ops.layer_norm(*arrays, epsilon=0.1, activation="silu", **k),
         lambda *arrays: jax.nn.silu(plain_norm(*arrays, (-1, 1, 1, 4))),
+    ),
+    "attention": Case(
+        "attention",
+        (IMAGES, (BATCH, 3, 2, 4), (BATCH, 3, 2, 4), (4, 5, 3)),
+        lambda ops, *arrays, **k: ops.attention(*arrays, is_causal=True, **k),
+        plain_attention,
+        batched=(0, 1, 2),
     ),
     "lrn": pointwise("lrn", "lrn", plain_lrn, 3, 0.9),
     "softmax": pointwise("softmax", "softmax", jax.nn.softmax),

@@ -47,7 +47,7 @@ struct ScoreLoopCall {
   std::vector<Result> results;
   LoopProgram program;
 
-  explicit ScoreLoopCall(const Call& call) : size_(call.attributes.integers("size", -1, 2)) {
+  explicit ScoreLoopCall(const Call& call) : size_(call.attributes.integers("size", -1, 1)) {
     require(size_.rank() >= 2 && !call.results.empty(), "the call needs rows, columns and results");
     batch = size_.first(size_.rank() - 2), rows = size_.dim(-2), columns = size_.dim(-1);
     size_.elements();
@@ -73,10 +73,10 @@ struct ScoreLoopCall {
       const Array& array = made[results.size()];
       check_covers(array);
       const auto kind = !multiplies[results.size()] ? Result::kValues
-                        : array.row_stride          ? Result::kRowProduct
-                                                    : Result::kColumnProduct;
+                        : array.column_stride       ? Result::kColumnProduct
+                                                    : Result::kRowProduct;
       const bool is_product = kind != Result::kValues, by_row = kind == Result::kRowProduct;
-      require(!is_product || !array.row_stride != !array.column_stride,
+      require(!is_product || (by_row ? array.row_stride || rows == 1 : !array.row_stride),
               "a product's result must have a line for each row, or for each column");
       results.push_back(
           {is_product ? array : values(array), kind,

@@ -20,8 +20,17 @@ def _is_batched(product: JaxprEqn) -> bool:
 
 
 def _has_softmax(region: Region) -> bool:
-    names = {equation.primitive.name for equation in region.equations}
-    return "exp" in names and not all(map(region.is_full, region.views))
+    """Whether it takes its rows' maxima, or sums exponentials along them."""
+    producers = region.function.producers
+    by_row = (producers[variable] for variable in region.views if not region.is_full(variable))
+    return any(
+        each.primitive.name == "reduce_max"
+        or (
+            each.primitive.name == "reduce_sum"
+            and region.function.producer_of(each.invars[0], "exp")
+        )
+        for each in by_row
+    )
 
 
 def _is_attention(region: Region, seed: JaxprEqn) -> bool:

@@ -15,7 +15,6 @@ import numpy as np
 
 from jaxops._core import checks
 from jaxops._core.programs import Program, ScoreLoop, Strided
-from jaxops._framework.factory import call
 from jaxops._graph import views
 from jaxops._graph.rewriting import Declined, require
 from jaxops._graph.views import View
@@ -59,9 +58,9 @@ class ScoreCall:
             finished = views.identity(flat.size) if how.finished is None else how.finished
             return views.scatter_sum(flat, finished, how.shape).astype(how.dtype)
 
-        operands = map(operand, self.operands)
-        made = call(score_loop_p, *operands, loop=self.loop, implementation=None)
-        return list(map(result, jax.tree.leaves(made), self.results))
+        operands = (array.reshape(array.shape or 1) for array in map(operand, self.operands))
+        made = score_loop_p.bind(*operands, loop=self.loop, implementation=None)
+        return list(map(result, made, self.results))
 
 
 class _Axes:
@@ -89,7 +88,7 @@ class _Axes:
             raise Declined(_TANGLED)
         parts = [part or () for part in found]
         if not keeps and placing.is_in_reach(array, self._space, is_matrix):
-            strides = tuple(part[-1][1] for part in parts)
+            strides = tuple(part[-1][1] if part else 0 for part in parts)
             return Strided(array.offset, array.width, strides, (array.line or [(1, 1)])[0][1]), None
         kept = [() if i >= keeps and is_constant(part) else part for i, part in enumerate(parts)]
         dense = views.strides_of([*map(views.size_of, kept), array.width])

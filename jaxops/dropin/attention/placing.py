@@ -12,8 +12,8 @@ from jaxops.dropin.attention.products import Array, Space
 
 def _strides(array: Array, space: Space) -> list[int] | None:
     """Along the rows, the columns and a line, if each has just one."""
-    parts = space.along_rows(array.view), space.along_columns(array.view), array.line or ((1, 1),)
-    merged = [views.merged(part) or part for part in parts if part is not None]
+    parts = space.along_rows(array.view), space.along_columns(array.view), array.line
+    merged = [views.merged(part) or ((1, 0),) for part in parts if part is not None]
     if len(merged) < 3 or any(len(part) > 1 for part in merged):
         return None
     return [part[0][1] for part in merged] if space.along_batch(array.view) is not None else None
@@ -24,7 +24,8 @@ def is_in_reach(array: Array, space: Space, is_matrix: bool) -> bool:
     if (strides := _strides(array, space)) is None:
         return False
     row, column, line = strides
-    return bool(line) and 1 in (row + column, line) if is_matrix else column <= 1
+    is_line = bool(line) or array.width == 1
+    return is_line and 1 in (row + column, line or 1) if is_matrix else column <= 1
 
 
 def _cut(equation: JaxprEqn, result: int) -> tuple[int, View] | None:

@@ -4,6 +4,7 @@ Scores are numbered by one flat index, `(batch, rows, columns)`. Every array tha
 view from that index to its own, so transposes and reshapes make no difference.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 from jaxops._graph import views
 from jaxops._graph.views import View
 from jaxops._jax.core import Atom, JaxprEqn, type_of
+from jaxops.dropin.rules.products import labels_of
 
 
 class Space(NamedTuple):
@@ -73,19 +75,9 @@ class Sink(NamedTuple):
     factor: Array | None = None
 
 
-def _labels(product: JaxprEqn) -> list[list[int]]:
-    """For the two operands and the result, a label for each axis."""
-    summed, batch = product.params["dimension_numbers"]
-    count = type_of(product.invars[0]).ndim
-    shared = dict(zip((*summed[1], *batch[1]), (*summed[0], *batch[0]), strict=True))
-    left = list(range(count))
-    right = [shared.get(i, count + i) for i in range(type_of(product.invars[1]).ndim)]
-    return [left, right, [*batch[0], *(n for n in (*left, *right) if n not in shared.values())]]
-
-
 def _matrices(product: JaxprEqn, scores: int, view: View) -> list[Array] | None:
     """The product's two other arrays, if number `scores` of the three has this view."""
-    atoms, labels = [*product.invars, *product.outvars], _labels(product)
+    atoms, labels = [*product.invars, *product.outvars], labels_of(product)
     sizes = {
         label: size
         for atom, own in zip(atoms, labels, strict=True)
@@ -130,15 +122,18 @@ def spaces_of(product: JaxprEqn) -> Iterator[tuple[Space, View]]:
 
     The columns are one or all of an operand's own axes, and the rows are the other's longest.
     """
-    (*operands, result), scores = _labels(product), type_of(product.outvars[0])
+    (*operands, result), scores = labels_of(product), type_of(product.outvars[0])
     left, right = (
         [i for i, label in enumerate(result) if label not in other and scores.shape[i] > 1]
         for other in operands[::-1]
     )
-    for across, down in ((right, left), (left, right)) if left and right else ():
-        row = max(reversed(down), key=scores.shape.__getitem__)
-        for columns in dict.fromkeys([*((axis,) for axis in reversed(across)), tuple(across)]):
-            order = [*(i for i in range(scores.ndim) if i not in (row, *columns)), row, *columns]
+    for across, down in (right, left), (left, right):
+        row = sorted(down, key=scores.shape.__getitem__)[-1:]
+        for columns in dict.fromkeys(
+            [*((axis,) for axis in reversed(across)), tuple(across)] * bool(across)
+        ):
+            order = [*(i for i in range(scores.ndim) if i not in (*row, *columns)), *row, *columns]
             shape = [scores.shape[axis] for axis in order]
-            space = Space(scores.size, scores.shape[row], int(np.prod(shape[-len(columns) :])))
+            sizes = (math.prod(scores.shape[axis] for axis in axes) for axes in (row, columns))
+            space = Space(scores.size, *sizes)
             yield space, views.of_axes(shape, scores.shape, np.argsort(order).tolist())

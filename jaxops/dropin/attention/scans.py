@@ -112,19 +112,23 @@ def _recompute(
     return bool(taken)
 
 
-def scores_in_scans(inline: Callable[[Function], Function]) -> Rule:
+def scores_in_scans(prepare: Callable[[Function], Function]) -> Rule:
+    """`prepare` puts a body in the form in which regions are found."""
+
     @rule(Op("scan"))
     def recompute_scores(match: Match) -> Replacement | None:
         function, results = match.function, match.equation.outvars
         users = (user for result in results for user in function.users_of(result))
         later = [user for user in users if user and user.primitive.name == "scan"]
-        forward = Scan.of(match.equation, inline) if later and is_static(*results) else None
+        forward = Scan.of(match.equation, prepare) if later and is_static(*results) else None
         regions = list(regions_of(forward.body)) if forward else []
         if not forward or not regions:
             return None
         # The backward pass takes the most of its results.
-        backward = Scan.of(max(later, key=later.count), inline)
-        changed = [backward] if backward and _recompute(function, forward, backward, regions) else []
+        backward = Scan.of(max(later, key=later.count), prepare)
+        changed = (
+            [backward] if backward and _recompute(function, forward, backward, regions) else []
+        )
         sizes = {region.space.size for region in regions}
         took_masks = [_take_in_masks(function, scan, sizes) for scan in (forward, *changed)]
         if not changed and not any(took_masks):

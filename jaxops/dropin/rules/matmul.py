@@ -10,7 +10,7 @@ import jax
 
 from jaxops._core.parameters import ProductLabels
 from jaxops._framework.factory import call
-from jaxops._graph.atoms import variables
+from jaxops._graph.atoms import arrays_of, variables
 from jaxops._graph.patterns import Op
 from jaxops._graph.rewriting import Declined, Match, Replacement, require, rule
 from jaxops._jax.core import Atom, type_of
@@ -22,19 +22,10 @@ from jaxops.primitives.matmul import matmul_p
 _Named = tuple[Atom, list[int]]
 
 
-def _named(match: Match) -> list[_Named]:
-    left, right = match.equation.invars
-    summed, batch = match.params["dimension_numbers"]
-    count = type_of(left).ndim
-    shared = dict(zip((*summed[1], *batch[1]), (*summed[0], *batch[0]), strict=True))
-    names = list(range(count)), [shared.get(i, count + i) for i in range(type_of(right).ndim)]
-    free = [name for name in (*names[0], *names[1]) if name not in shared.values()]
-    return [(left, names[0]), (right, names[1]), (match.result, [*batch[0], *free])]
-
-
 def _forms(match: Match) -> list[list[_Named]]:
     """Each array on the far side of its transpose, if it has one, and then as it is."""
-    forms = [[array] for array in _named(match)]
+    named = zip(arrays_of(match.equation), products.labels_of(match.equation), strict=True)
+    forms = [[array] for array in named]
     for form in forms[:2]:
         atom, names = form[0]
         before = match.function.producer_of(atom, "transpose")

@@ -27,3 +27,13 @@ def check_plain_product(equation: JaxprEqn) -> None:
     check_float32(equation)
     require(not equation.params["dimension_numbers"][1][0], "it has batch axes")
     check_precision(equation)
+
+
+def labels_of(product: JaxprEqn) -> list[list[int]]:
+    """For the two operands and the result, a label for each axis."""
+    summed, batch = product.params["dimension_numbers"]
+    count = type_of(product.invars[0]).ndim
+    shared = dict(zip((*summed[1], *batch[1]), (*summed[0], *batch[0]), strict=True))
+    left = list(range(count))
+    right = [shared.get(i, count + i) for i in range(type_of(product.invars[1]).ndim)]
+    return [left, right, [*batch[0], *(n for n in (*left, *right) if n not in shared.values())]]

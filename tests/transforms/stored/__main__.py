@@ -7,7 +7,14 @@ import numpy as np
 
 import jaxops
 from jaxops import _cpu
-from tests.transforms.stored import forms, function, products_and_rows, ranks, whole_model
+from tests.transforms.stored import (
+    attention,
+    forms,
+    function,
+    products_and_rows,
+    ranks,
+    whole_model,
+)
 
 
 def store(name, make, inputs):
@@ -31,5 +38,6 @@ store(jaxops.__version__, function.every_direction, function.example_inputs())
 store("whole_model", whole_model.every_layer, whole_model.example_inputs())
 store("ragged_ranks", ranks.every_rank, ranks.example_inputs())
 store("products_and_rows", products_and_rows.attention, products_and_rows.example_inputs())
+store("attention", attention.every_call, attention.example_inputs())
 _cpu.configure(kernel="onednn")  # so that bfloat16 is not widened
 store("attributes_2", forms.every_form, forms.example_inputs())

@@ -87,7 +87,7 @@ class Differentiator {
   }
 
   void start_tile(const Head<T>& head, Range tile) {
-    scores_.set_columns(by_key(head, call_.key, tile), tile.size());
+    scores_.set_columns(by_key(head, call_.key, tile), tile.size(), head.has_few_queries());
     dquery_.set_factor(by_key(head, call_.key, tile), tile.size());
     slopes_.set_columns(by_key(head, call_.value, tile), tile.size());
     dkey_.clear(tile.size()), dvalue_.clear(tile.size());

@@ -45,7 +45,9 @@ EmptyColumns::EmptyColumns(const ScoreLoopCall& loop)
 
 void EmptyColumns::start_slice(int64_t slice) {
   const auto has_columns = [](const Array& read) { return read.column_stride; };
-  tries_ = can_run_twice_ && std::any_of(loop_.reads.begin(), loop_.reads.end(), has_columns);
+  // With few rows, confirming a guess would take as long as the columns do.
+  tries_ = can_run_twice_ && loop_.rows >= 16 &&
+           std::any_of(loop_.reads.begin(), loop_.reads.end(), has_columns);
   slice_ = slice;
   largest_score_.reset();
 }

@@ -76,8 +76,10 @@ class Attender {
 
   void pack(const Head<T>& head, int64_t keys) {
     if (keys <= packed_keys_) return;
-    products_.set_columns(head.by_key(call_.key->as<T>(), call_.width), keys);
-    sums_.set_factor(head.by_key(call_.value->as<T>(), call_.value_width), keys);
+    products_.set_columns(head.by_key(call_.key->as<T>(), call_.width), keys,
+                          head.has_few_queries());
+    sums_.set_factor(head.by_key(call_.value->as<T>(), call_.value_width), keys,
+                     head.has_few_queries());
     packed_keys_ = keys;
   }
 

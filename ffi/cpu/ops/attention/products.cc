@@ -1,6 +1,8 @@
 // Packs the matrices around a block of scores, and runs the microkernels on them.
 #include "ffi/cpu/ops/attention/products.h"
 
+#include "ffi/cpu/vector/transpose.h"
+
 namespace jaxops::cpu {
 namespace {
 
@@ -31,7 +33,9 @@ ScoreProduct<T>::ScoreProduct(const BlockLimits& limits)
       panels_(round_up(limits.columns, kPanel<T>), width_) {}
 
 template <typename T>
-void ScoreProduct<T>::set_columns(Lines<T> by_column, int64_t count) {
+void ScoreProduct<T>::set_columns(Lines<T> by_column, int64_t count, bool in_place) {
+  unpacked_ = in_place && by_column.value_step == 1 ? by_column : Lines<T>{};
+  if (unpacked_.data) return;
   right_ = RightMatrix<T>::packed(panels_.data(), width_, count);
   pack(panels_.data(), right_, by_column, count, width_, true);
 }
@@ -45,7 +49,30 @@ void ScoreProduct<T>::set_rows(Lines<T> by_row, int64_t count, T scale) {
 }
 
 template <typename T>
+void ScoreProduct<T>::run_in_place(Range columns, Lines<T> scores) const {
+  for (int64_t first = columns.begin; first < columns.end; first += kLanes<T>) {
+    const T* lines[kLanes<T>];
+    unroll<kLanes<T>>(
+        [&](auto c) JAXOPS_LAMBDA { lines[c] = unpacked_[std::min(first + c, columns.end - 1)]; });
+    for (int64_t row = 0; row < rows_; ++row) {
+      Vec<T> sums[kLanes<T>] = {}, total{};
+      for_vectors<T>(width_, [&](int64_t i, auto lanes) JAXOPS_LAMBDA {
+        const Vec<T> left = load(&left_[row * pitch_ + i], lanes);
+        unroll<kLanes<T>>([&](auto c) JAXOPS_LAMBDA {
+          prefetch(lines[c], i + 2 * kLanes<T> * unpacked_.line_step);
+          sums[c] += left * load(lines[c] + i, lanes);
+        });
+      });
+      transpose<T>(sums);
+      unroll<kLanes<T>>([&](auto c) JAXOPS_LAMBDA { total += sums[c]; });
+      store(scores[row] + first - columns.begin, total);
+    }
+  }
+}
+
+template <typename T>
 void ScoreProduct<T>::run(Range columns, Lines<T> scores) const {
+  if (unpacked_.data) return run_in_place(columns, scores);
   RightMatrix<T> right = right_;
   right.data += columns.begin / kPanel<T> * right.panel_step;
   const Split bands = Split::at_most(rows_, kBandRows + 2 * kTileRows, kTileRows);
@@ -65,10 +92,12 @@ WeightedSums<T>::WeightedSums(int64_t factor_lines, int64_t summed_lines, int64_
       sums_(summed_lines, pitch_) {}
 
 template <typename T>
-void WeightedSums<T>::set_factor(Lines<T> factor, int64_t count) {
+void WeightedSums<T>::set_factor(Lines<T> factor, int64_t count, bool in_place) {
   factor_lines_ = count;
-  pack(panels_.data(), RightMatrix<T>::packed(panels_.data(), count, width_), factor, count, width_,
-       false);
+  factor_ = RightMatrix<T>::row_major(factor.data, factor.line_step);
+  if (in_place && factor.value_step == 1 && width_ % kLanes<T> == 0) return;
+  factor_ = RightMatrix<T>::packed(panels_.data(), count, width_);
+  pack(panels_.data(), factor_, factor, count, width_, false);
 }
 
 template <typename T>
@@ -98,25 +127,25 @@ void WeightedSums<T>::write(Lines<T> target, int64_t count, bool add, T scale) c
 
 template <typename T>
 void RowProduct<T>::add(Lines<T> scores, int64_t rows, Range columns) {
-  const PackedMatrices<T> factor{this->panels_.data(), this->factor_lines_, this->width_};
-  const Split chunks = Split::at_most(columns.size(), std::max<int64_t>(kDeepest, 128), kLanes<T>);
+  const int64_t deepest = rows <= kFewQueries ? 32 : std::max<int64_t>(kDeepest, 128);
+  const Split chunks = Split::at_most(columns.size(), deepest, kLanes<T>);
   for (int64_t i = 0; i < chunks.parts; ++i) {
     const Range chunk = chunks[i];
+    RightMatrix<T> factor = this->factor_;
+    factor.data += (columns.begin + chunk.begin) * factor.depth_step;
     multiply<T>({rows, this->width_, chunk.size()},
-                LeftMatrix<T>{scores.data + chunk.begin, scores.line_step, 1},
-                factor.part(0, columns.begin + chunk.begin, 0), (*this)[0], this->pitch_, true);
+                LeftMatrix<T>{scores.data + chunk.begin, scores.line_step, 1}, factor, (*this)[0],
+                this->pitch_, true);
   }
 }
 
 template <typename T>
 void ColumnProduct<T>::add(Lines<T> scores, Range columns) {
-  const int64_t depth = this->factor_lines_;
-  const auto factor = RightMatrix<T>::packed(this->panels_.data(), depth, this->width_);
   const Split bands = Split::at_most(columns.size(), kBandRows, 4 * kTileRows);
   for (int64_t i = 0; i < bands.parts; ++i) {
     const Range band = bands[i];
-    multiply<T>({band.size(), this->width_, depth},
-                LeftMatrix<T>{scores.data + band.begin, 1, scores.line_step}, factor,
+    multiply<T>({band.size(), this->width_, this->factor_lines_},
+                LeftMatrix<T>{scores.data + band.begin, 1, scores.line_step}, this->factor_,
                 (*this)[columns.begin + band.begin], this->pitch_, true);
   }
 }

@@ -23,22 +23,29 @@ struct BlockLimits {
   int64_t rows, columns, width;
 };
 
+// So few rows, as a decoder's step has, do not repay packing the keys and the values.
+inline constexpr int64_t kFewQueries = 3;
+
 // scores[r][c] = by_row[r] . by_column[c]
 template <typename T>
 class ScoreProduct {
  public:
   explicit ScoreProduct(const BlockLimits& limits);
 
-  void set_columns(Lines<T> by_column, int64_t count);
+  // If `in_place`, they are not packed, and the scores round differently.
+  void set_columns(Lines<T> by_column, int64_t count, bool in_place = false);
   void set_rows(Lines<T> by_row, int64_t count, T scale = 1);
   // The range starts at a multiple of kPanel. `scores` points at its first column, and is written
   // in whole vectors.
   void run(Range columns, Lines<T> scores) const;
 
  private:
+  void run_in_place(Range columns, Lines<T> scores) const;
+
   int64_t width_, pitch_, rows_ = 0;
   ScratchBuffer<T> left_, panels_;
   RightMatrix<T> right_{};
+  Lines<T> unpacked_{};
 };
 
 // What the two products that use scores share: a packed matrix, and lines of sums.
@@ -46,7 +53,7 @@ template <typename T>
 class WeightedSums {
  public:
   // The matrix whose lines are weighted.
-  void set_factor(Lines<T> factor, int64_t count);
+  void set_factor(Lines<T> factor, int64_t count, bool in_place = false);
 
   void clear(int64_t count);
   T* operator[](int64_t line) const { return sums_.data() + line * pitch_; }
@@ -59,6 +66,7 @@ class WeightedSums {
 
   int64_t width_, pitch_, factor_lines_ = 0;
   ScratchBuffer<T> panels_, sums_;
+  RightMatrix<T> factor_{};
 };
 
 // sums[r] += the sum over c of scores[r][c] * factor[c]

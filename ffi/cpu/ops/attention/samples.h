@@ -59,6 +59,8 @@ class Head {
     return {data + call_.bias.offset(sample_.member, sample_.index, head_), call_.bias.query};
   }
 
+  bool has_few_queries() const { return sample_.queries <= kFewQueries; }
+
   // The keys that the window and the length let any of these queries see.
   Range seen_by(Range queries) const {
     const int64_t begin = std::clamp<int64_t>(queries.begin - call_.before, 0, sample_.keys);

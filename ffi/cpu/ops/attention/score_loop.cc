@@ -34,17 +34,18 @@ class ScoreWalker {
   // `targets` has where each result's slice starts.
   void run(int64_t slice, int64_t first_block, int64_t block_step, float* const* targets) {
     const int64_t columns = loop_.columns;
+    const bool in_place = loop_.rows <= kFewQueries;
     // Heads that share their keys pack them once.
     const auto is_new = [&](const Array& array) {
       return slice_ < 0 || loop_.offset_of(array, slice) != loop_.offset_of(array, slice_);
     };
     for (size_t i = 0; i < sources_.size(); ++i) {
       const Array& array = loop_.sources[i].by_column;
-      if (is_new(array)) sources_[i].set_columns(lines_of(array, slice), columns);
+      if (is_new(array)) sources_[i].set_columns(lines_of(array, slice), columns, in_place);
     }
     for (auto& [i, product] : by_row_) {
       const Array& array = loop_.results[i].factor;
-      if (is_new(array)) product.set_factor(lines_of(array, slice), columns);
+      if (is_new(array)) product.set_factor(lines_of(array, slice), columns, in_place);
     }
     slice_ = slice;
     for (auto& [i, product] : by_column_) product.clear(columns);

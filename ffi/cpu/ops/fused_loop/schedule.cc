@@ -185,7 +185,8 @@ TileSchedule::TileSchedule(const LoopProgram& loop)
     const auto vacate = [&] {
       for (const int input : action.inputs) {
         if (input >= first_result && last_read[input] == i && place[input] >= 0)
-          (list.is_spread(input) ? vacant_after_pass : vacant).push_back(std::exchange(place[input], -1));
+          (list.is_spread(input) ? vacant_after_pass : vacant)
+              .push_back(std::exchange(place[input], -1));
       }
     };
     // A result may take an input's place only where each value stays in its position.
