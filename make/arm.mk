@@ -7,7 +7,8 @@ ARM_CLIENT := $(ARM_BUILD)/host/libjaxops_cpu_neon_emulated.so
 ARM_FUZZ_CASES ?= 600
 ARM_TESTS ?= tests/differential tests/core/test_special_values.py tests/core/test_random_shapes.py \
   tests/freezing/test_layers.py tests/whole_model/test_loop_kernel.py \
-  tests/whole_model/test_product_kernel.py
+  tests/whole_model/test_product_kernel.py tests/layers/test_attention.py \
+  tests/whole_model/test_score_loop_kernel.py
 
 .PHONY: test-arm test-arm-short arm-kernels check-apple-types
 

@@ -19,7 +19,7 @@ ASAN_OPTIONS ?= detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2
 SANITIZED_TESTS ?= tests/core/test_random_shapes.py tests/robustness/test_conv_fuzz.py \
   tests/robustness/test_handlers.py tests/layers/test_pool.py tests/layers/test_batch_norm.py \
   tests/layers/test_ragged_layers.py tests/whole_model/test_loop_kernel.py tests/whole_model/test_product_kernel.py \
-  tests/freezing/test_layers.py
+  tests/freezing/test_layers.py tests/layers/test_attention.py tests/whole_model/test_score_loop_kernel.py
 sanitize-memory: $(VENV)/.build $(VENV)/.test
 	$(RUN) -m venv --without-pip $(SANITIZED)
 	echo $(call SITE_PACKAGES,$(VENV)) > $(call SITE_PACKAGES,$(SANITIZED))/borrowed.pth

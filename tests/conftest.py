@@ -45,7 +45,9 @@ def pytest_runtest_call():
     try:
         return (yield)
     except NotImplementedError as error:
-        if not on_cpu() and re.match(r"(layer_norm|match_matrix).* no cuda kernel", str(error)):
+        if not on_cpu() and re.match(
+            r"(attention|layer_norm|match_matrix).* no cuda kernel", str(error)
+        ):
             pytest.skip("a GPU runs this op as plain JAX")
         raise
 

@@ -20,8 +20,8 @@ def _network(case: StockModel) -> Network:
 def served(case: StockModel) -> tuple[Callable[..., jax.Array], Any, Any]:
     """`predict(parameters, *inputs)`, the parameters and the inputs."""
     apply, parameters, state, channels_first = _network(case)
-    inputs = batch_of(case, channels_first).inputs
-    return lambda given, *xs: apply(given, state, *xs)[0], *jax.device_put((parameters, inputs))
+    parameters, inputs = jax.device_put((parameters, batch_of(case, channels_first).inputs))
+    return lambda given, *xs: apply(given, state, *xs)[0], parameters, inputs
 
 
 def build(model: str | StockModel) -> tuple[Callable[..., Any], tuple[Any, ...]]:

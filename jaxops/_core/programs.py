@@ -1,4 +1,4 @@
-"""The instruction set of fused loops and score loops, which `ffi/common/calls/loop_program.h` decodes."""
+"""The programs of fused loops and score loops, which `ffi/common/calls/loop_program.h` decodes."""
 
 import dataclasses
 import enum
@@ -117,6 +117,6 @@ class ScoreLoop:
     multiplies: tuple[bool, ...]
 
     def axes_of(self, array: Strided) -> list[tuple[int, int]]:
-        """Each axis's size and stride, with the lines' last. Where the stride is 0, the size is 1."""
+        """Each axis's size and stride, with the lines' last. A stride of 0 has a size of 1."""
         pairs = zip((*self.size, array.width), (*array.strides, array.stride), strict=True)
         return [(size if stride else 1, stride) for size, stride in pairs]

@@ -49,7 +49,7 @@ def attention_fn(own: Callable[..., jax.Array]) -> Callable[..., Any]:
         if drops or any(given.get(name) is not None for name in _FLAX_ONLY):
             return accelerate(lambda: own(*args, **kwargs))()
         arrays = given["query"], given["key"], given["value"]
-        arrays = given.get("promote_dtype", promote_dtype)(arrays, dtype=given.get("dtype"))
-        return _attend(*arrays, given.get("bias"), given.get("mask"), given.get("is_causal", False))
+        q, k, v = given.get("promote_dtype", promote_dtype)(arrays, dtype=given.get("dtype"))
+        return _attend(q, k, v, given.get("bias"), given.get("mask"), given.get("is_causal", False))
 
     return dot_product_attention

@@ -119,7 +119,8 @@ def automatically(
     mesh = mesh_of(types)
     if not mesh.explicit_axes:
         return function
-    shardings = [result.sharding for result in types]
+    # An array that was made outside the mesh has none in its type.
+    shardings = [sharding_over(mesh, ()) if r.sharding.mesh.empty else r.sharding for r in types]
     return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
 
 

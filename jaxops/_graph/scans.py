@@ -7,10 +7,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._graph.function import Function
+from jaxops._framework import placement
+from jaxops._graph.atoms import arrays_of
+from jaxops._graph.function import Function, looked_up, renamed
 from jaxops._graph.rewriting import Match, Replacement
-from jaxops._jax.core import Atom, JaxprEqn, Var
+from jaxops._jax.core import Atom, JaxprEqn, ShapedArray, Var
 from jaxops._jax.equations import body_of, scan_counts
+
+
+def can_replay(loop: JaxprEqn) -> bool:
+    """Whether a replacement can run its body, whose equations keep their own explicit mesh."""
+    types = [atom.aval for atom in arrays_of(loop) if isinstance(atom.aval, ShapedArray)]
+    with loop.ctx.manager:
+        return bool(loop.outvars) and not (loop.effects or placement.mesh_of(types).explicit_axes)
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,11 +40,18 @@ class Scan:
 
     @staticmethod
     def of(equation: JaxprEqn, prepare: Callable[[Function], Function]) -> "Scan | None":
-        """`prepare` may rewrite the body first. None if it has effects or constants of its own."""
+        """`prepare` may rewrite the body first. None if that cannot be replayed as it is."""
         jaxpr, constants = body_of(equation)
-        if equation.effects or constants:
+        if constants or not can_replay(equation):
             return None
-        body, (fixed, carried) = prepare(Function.of(jaxpr)), scan_counts(equation.params)
+        # Scans of one function share their body, and a rule may put two of them together.
+        given = [Var(variable.aval) for variable in jaxpr.invars]
+        names = dict[Var, Atom](zip(jaxpr.invars, given, strict=True))
+        equations = [renamed(each, names) for each in jaxpr.eqns]
+        body = prepare(Function(given, equations, looked_up(jaxpr.outvars, names)))
+        if body.weights:
+            return None
+        fixed, carried = scan_counts(equation.params)
         inputs = list(zip(body.inputs, equation.invars, strict=True))
         results = list(zip(equation.outvars, body.results, strict=True))
         parts = inputs[:fixed], inputs[fixed : fixed + carried], inputs[fixed + carried :]

@@ -64,7 +64,8 @@ def _check_heads(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
         )
     if 0 in (width, value.shape[3]):
         raise ValueError(
-            f"{_OP}: key has shape {key.shape} and value {value.shape}; a head's width must not be 0."
+            f"{_OP}: key has shape {key.shape} and value {value.shape}; a head's width must not "
+            "be 0."
         )
 
 
@@ -199,14 +200,14 @@ def attention(
       implementation: "native" insists on a native kernel and "xla" on plain JAX.
     """
     window = _window(local_window_size, is_causal)
-    params = {"scale": scale, "implementation": checks.implementation(_OP, implementation)}
+    params: Any = {"scale": scale, "implementation": checks.implementation(_OP, implementation)}
     lengths = {
         "query_seq_lengths": query_seq_lengths,
         "key_value_seq_lengths": key_value_seq_lengths,
     }
     if any(isinstance(x, LoDTensor) for x in (query, key, value)):
-        for name, given in {"bias": bias, "mask": mask, **lengths}.items():
-            if given is not None:
+        for name, array in {"bias": bias, "mask": mask, **lengths}.items():
+            if array is not None:
                 raise ValueError(
                     f"{_OP}: {name} is for arrays, but these are LoDTensors, which carry their "
                     "own lengths; leave it out, or pad them with to_padded."

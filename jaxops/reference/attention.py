@@ -65,10 +65,12 @@ def _ragged(*inputs: jax.Array, attention: Attention, longest: tuple[int, int]) 
         rows = pixels.offsets([lengths])[:, None] + jnp.arange(size, dtype=jnp.int32)[None]
         return pixels.take_rows(data, rows, _within(lengths, size))
 
-    dense = padded(query, queries, longest[0]), *(padded(a, keys, longest[1]) for a in (key, value))
+    key, value = (padded(a, keys, longest[1]) for a in (key, value))
     # Padding is no key, even to a query that sees none. An empty sample averages one row of zeros.
     real = _within(jnp.maximum(keys, 1), longest[1])[:, None, None]
-    y, statistics = _dense(*dense, attention, real_keys=real)
+    y, statistics = _dense(
+        padded(query, queries, longest[0]), key, value, attention, real_keys=real
+    )
     at = pixels.locate([queries], len(query))
     y, statistics = (
         pixels.take_rows(

@@ -55,3 +55,22 @@ def test_a_long_scan_stays_a_loop():
 
     assert not check(f, X, dropin=jaxops.freeze, scaled=3e-6)["packed_conv"]
     assert "more than 128 layers" in str(jaxops.explain(jaxops.freeze(f), X))
+
+
+def test_a_scan_over_noise_stays_a_loop():
+    noise = normal(50, *X.shape)
+
+    def f(x):
+        return jax.lax.scan(lambda x, step: (stack(x + step)[0], None), x, noise)[0]
+
+    assert len([step for step in jaxops.explain(jaxops.freeze(f), X) if step.op == "conv"]) == 3
+
+
+def test_a_mapped_loop_ends_for_each_sample():
+    def f(x):
+        def going(state):
+            return state[0] < 3 + x[0]
+
+        return jax.lax.while_loop(going, lambda s: (s[0] + 1, shared(s[1])[0]), (0, x))
+
+    check(jax.vmap(f), X, dropin=jaxops.freeze, scaled=3e-6)

@@ -217,6 +217,22 @@ def test_weights_that_the_model_returns_or_reuses_are_stored():
     assert calls["score_loop"]
 
 
+def test_one_attention_may_feed_the_next():
+    """A score equals its row's maximum only if one loop makes both."""
+
+    def hard(q, k, v):
+        top = (s := scores(q, k)).max(-1, keepdims=True)
+        return mix(jnp.float32(s == top), v), top
+
+    def f(q, k, v):
+        y, top = hard(q, k, v)
+        return attend(lambda s: s + y[..., :1].transpose(0, 2, 1, 3))(y, k, v), top
+
+    found, calls = counted(fast(f), Q, K, V)
+    assert_close(found, jax.jit(f)(Q, K, V))
+    assert calls["score_loop"] == 2 and not floats_like_scores(fast(f), Q, K, V)
+
+
 def test_scores_may_pass_from_layer_to_layer():
     def f(q, k, v, bias):
         carried = 0
@@ -278,6 +294,33 @@ def test_a_scan_may_drop_weights_and_return_them():
         return jax.lax.scan(step, q, jax.random.split(KEY, 3), reverse=True)
 
     assert_same(fast(gradient_of(f))(Q, K, V), in_float64(gradient_of(f), Q, K, V))
+
+
+def test_a_second_scan_may_take_the_firsts_weights():
+    def step(q, own):
+        weights = jax.nn.softmax(scores(q, own[0]) + own[1])
+        return mix(weights, V), weights
+
+    def twice(q, keys, biases):
+        y, maps = jax.lax.scan(step, q, (keys, biases))
+        return jax.lax.scan(step, y, (2 * keys, maps))[0]
+
+    def only_maps(q, keys, biases):
+        return jax.lax.map(lambda maps: maps.max(-1), jax.lax.scan(step, q, (keys, biases))[1])
+
+    args = Q, normal(2, B, S, H, D), normal(2, B, H, T, S)
+    for f in twice, only_maps:
+        assert_close(fast(f)(*args), jax.jit(f)(*args))
+
+
+def test_a_scan_under_an_explicit_mesh():
+    def f(x, weights):
+        return jax.lax.scan(lambda x, own: (layer(x, own, None), None), x, weights)[0]
+
+    wanted = jax.jit(gradient_of(f))(*STACK)
+    with jax.set_mesh(jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        assert_close(fast(gradient_of(f))(*STACK), wanted)
+        assert_close(jaxops.freeze(lambda x: f(x, STACK[1]))(STACK[0]), wanted[1])
 
 
 def in_linen(x):

@@ -5,7 +5,7 @@ share a loop, and each loop computes the scores afresh.
 """
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from jaxops._core.programs import MAX_VALUES, REDUCTIONS, Operation
 from jaxops._graph import moves
@@ -59,7 +59,9 @@ def _stages(function: Function, regions: Sequence[Region]) -> dict[Var, int]:
     return stages
 
 
-def _loop(region: Region, translation: Translation, sinks: Sequence[Sink]) -> Replacement:
+def _loop(
+    region: Region, translation: Translation, sinks: Sequence[Sink], written: Container[Var]
+) -> Replacement:
     function, space = region.function, region.space
 
     def output(sink: Sink) -> Node:
@@ -72,13 +74,10 @@ def _loop(region: Region, translation: Translation, sinks: Sequence[Sink]) -> Re
             return node
         return translation.nodes.reduction(Operation.ROW_MAX, node, space.columns)
 
-    def placed(sink: Sink) -> Sink:
-        if not sink.factor:
-            return sink
-        result = placing.as_used(function, sink.result, space)
-        return Sink(sink.operand, result, placing.as_made(function, sink.factor, space))
+    def placed(matrix: Array) -> Array:
+        return placing.as_made(function, matrix, space, written)
 
-    outputs, sinks = list(map(output, sinks)), list(map(placed, sinks))
+    outputs = list(map(output, sinks))
     nodes = ancestors(outputs)
     require(len(nodes) <= MAX_VALUES, "it does too much with its scores")
     sources = [v for v in region.sources if translation.of[v] in nodes]
@@ -87,27 +86,41 @@ def _loop(region: Region, translation: Translation, sinks: Sequence[Sink]) -> Re
     call, operands = loop.emit(
         space,
         program_of(inputs, set(nodes).difference(inputs), outputs),
-        [placing.as_made(function, matrix, space) for v in sources for matrix in region.sources[v]],
+        [placed(matrix) for v in sources for matrix in region.sources[v]],
         [translation.reads[node] for node in reads],
-        sinks,
+        [sink._replace(factor=sink.factor and placed(sink.factor)) for sink in sinks],
     )
     results = list(variables(sink.result.atom for sink in sinks))
     return Match(function, function.producers[results[0]]).replace(call, *operands, results=results)
 
 
+def _by_stage(region: Region, stages: dict[Var, int]) -> list[list[Sink]]:
+    """With each product's result after the transposes that follow it."""
+    groups = collections.defaultdict(list)
+    for sink in (*region.sinks.values(), *_stored(region)):
+        (made,) = variables([sink.result.atom])
+        if sink.factor:
+            sink = sink._replace(result=placing.as_used(region.function, sink.result, region.space))
+        groups[stages[made]].append(sink)
+    return list(groups.values())
+
+
 def fuse_scores(function: Function) -> Function:
-    regions = list(regions_of(function))
-    if not regions:
+    if not (regions := list(regions_of(function))):
         return function
-    stages, in_loops = _stages(function, regions), {v for region in regions for v in region.views}
-    replacements: list[Replacement] = []
-    for region in regions:
-        by_stage = collections.defaultdict(list)
-        for sink in (*region.sinks.values(), *_stored(region)):
-            by_stage[stages[next(variables([sink.result.atom]))]].append(sink)
-        translation = Translation(region, in_loops)
+    stages = _stages(function, regions)
+    loops = {region: _by_stage(region, stages) for region in regions}
+    sinks = (sink for groups in loops.values() for group in groups for sink in group)
+    written = set(variables(sink.result.atom for sink in sinks))
+    replacements, gone = list[Replacement](), set[JaxprEqn]()
+    for region, groups in loops.items():
+        translation = Translation(region, written)
         try:
-            replacements += [_loop(region, translation, sinks) for sinks in by_stage.values()]
+            replacements += [_loop(region, translation, group, written) for group in groups]
+            gone.update(function.producers[source] for source in region.sources)
         except Declined as reason:
             function.decline(ATTENTION, region.equations[0], str(reason))
-    return function.replaced(replacements)
+    function = function.replaced(replacements)
+    # Computed a second way, a score might not equal its row's maximum.
+    assert gone.isdisjoint(function.equations), "scores are made outside their loop too"
+    return function

@@ -69,11 +69,11 @@ class _Axes:
     def __init__(self, space: Space, arrays: Sequence[Array], results: Sequence[Array]) -> None:
         each = space.rows * space.columns
         cuts = {cut for array in arrays for cut in views.cuts(array.view) if cut > each}
-        pairs = list(itertools.pairwise(sorted({each, space.size, *cuts})))
+        pairs = list(itertools.pairwise(sorted({each, space.size, *cuts})))[::-1]
         require(not any(high % low for low, high in pairs), _TANGLED)
         # Those along which a result is summed come last, where one worker can keep them together.
         batch = sorted(
-            reversed(pairs),
+            pairs,
             key=lambda pair: any(is_constant(views.between(r.view, *pair)) for r in results),
         )
         self._space, self.bounds = space, [*batch, (space.columns, each), (1, space.columns)]

@@ -1,12 +1,12 @@
 """Finds where a loop's arrays lie before and after their transposes, so that none is made."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from jaxops._graph import moves, views
 from jaxops._graph.atoms import arrays_of, is_static
 from jaxops._graph.function import Function
 from jaxops._graph.views import View
-from jaxops._jax.core import JaxprEqn, type_of
+from jaxops._jax.core import JaxprEqn, Var, type_of
 from jaxops.dropin.attention.products import Array, Space
 
 
@@ -54,8 +54,8 @@ def _through(array: Array, onwards: View) -> Array | None:
     return None if view is None or line is None else Array(array.atom, view, line, offset)
 
 
-def _earlier(function: Function, array: Array) -> Iterator[Array]:
-    while maker := function.producer_of(array.atom):
+def _earlier(function: Function, array: Array, stops: Container[Var]) -> Iterator[Array]:
+    while (maker := function.producer_of(array.atom)) and array.atom not in stops:
         move = moves.view_of(maker)
         step = (0, move) if move is not None else _cut(maker, maker.outvars.index(array.atom))  # type: ignore[arg-type]
         if step is None or (moved := _through(array, step[1])) is None:
@@ -75,9 +75,11 @@ def _furthest(array: Array, others: Iterator[Array], space: Space) -> Array:
     return [array, *(other for other in others if is_in_reach(other, space, True))][-1]
 
 
-def as_made(function: Function, matrix: Array, space: Space) -> Array:
-    """A matrix to read, before any transposes, repeats and slices."""
-    return _furthest(matrix, _earlier(function, matrix), space)
+def as_made(function: Function, matrix: Array, space: Space, written: Container[Var]) -> Array:
+    """A matrix to read, before any transposes, repeats and slices, but not before a loop has
+    `written` it.
+    """
+    return _furthest(matrix, _earlier(function, matrix, written), space)
 
 
 def as_used(function: Function, matrix: Array, space: Space) -> Array:

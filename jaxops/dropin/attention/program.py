@@ -6,7 +6,7 @@ compares positions, then never exists.
 
 import functools
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 import jax.numpy as jnp
 
@@ -24,9 +24,8 @@ _LEAST_BYTES = 1 << 18  # XLA makes a smaller mask once, and all heads share it
 _EXACT = 1 << 24  # float32 holds every integer up to here
 _DEEPEST = 24
 # A bound on an integer's magnitude, from its operands' bounds.
-_BOUNDS = {"add": sum, "sub": sum, "mul": math.prod} | dict.fromkeys(
-    ("neg", "abs", "min", "max", "select_n", "convert_element_type"), max
-)
+_BOUNDS: dict[str, Callable[[list[float]], float]] = {"add": sum, "sub": sum, "mul": math.prod}
+_BOUNDS |= dict.fromkeys(("neg", "abs", "min", "max", "select_n", "convert_element_type"), max)
 
 
 class Positions(Array):
@@ -40,8 +39,9 @@ class Translation:
       reads: the arrays that the nodes read, other than the sources.
     """
 
-    def __init__(self, region: Region, in_loops: Container[Var]) -> None:
-        self._function, self._in_loops = region.function, in_loops
+    def __init__(self, region: Region, written: Container[Var]) -> None:
+        """Loops make the `written` variables, so what went before those is gone."""
+        self._function, self._written = region.function, written
         self._least_size = region.space.rows * region.space.columns
         self._bound, self._bytes = functools.cache(self._bound_of), functools.cache(self._bytes_of)
         self.nodes = Nodes(())
@@ -112,7 +112,9 @@ class Translation:
         """The least memory from which a loop can have it, and whether that is its operands'."""
         own, maker = type_of(variable), self._function.producer_of(variable)
         stored = own.size * own.dtype.itemsize
-        if not maker or len(maker.outvars) != 1 or not is_static(*arrays_of(maker)):
+        if not maker or variable in self._written:
+            return stored, False
+        if len(maker.outvars) != 1 or not is_static(*arrays_of(maker)):
             return stored, False
         if maker.primitive.name == "iota":
             return 0, False
@@ -120,7 +122,6 @@ class Translation:
         is_large = stored >= _LEAST_BYTES and own.size >= self._least_size
         is_computed = (
             is_large
-            and variable not in self._in_loops
             and elementwise.is_elementwise(maker)
             and all(map(self._is_exact_as_float, arrays_of(maker)))
         )

@@ -156,9 +156,9 @@ class Region:
 
     def _take_product(self, equation: JaxprEqn) -> None:
         for i, atom in enumerate(equation.invars):
-            if isinstance(atom, Var) and atom in self.views and self.is_full(atom):
-                if sink := as_sink(equation, i, self.views[atom], self.space):
-                    self.sinks.setdefault(equation, sink)
+            view = self.views.get(atom) if isinstance(atom, Var) and self.is_full(atom) else None
+            if view and (sink := as_sink(equation, i, view, self.space)):
+                self.sinks.setdefault(equation, sink)
 
     def _grow(self) -> bool:
         """From the sources onwards, in the function's order. It stops if it finds another."""
@@ -192,8 +192,7 @@ class Region:
     def _drop_unneeded(self) -> None:
         """What leads to no product and no sum would be stored anyway."""
         producers = self.function.producers
-        waiting = [v for v in self.views if moves.view_of(producers[v]) is None]
-        waiting = [v for v in waiting if producers[v].primitive.name in rows.OPERATIONS]
+        waiting = [v for v in self.views if producers[v].primitive.name in rows.OPERATIONS]
         waiting += variables(sink.operand for sink in self.sinks.values())
         needed = set()
         while waiting:

@@ -6,6 +6,7 @@ the equations that make them, so that its body holds the whole region.
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from jaxops._framework import placement
 from jaxops._graph import moves
 from jaxops._graph.atoms import arrays_of, is_static, variables
 from jaxops._graph.function import Function, looked_up, renamed
@@ -75,7 +76,8 @@ def _hand_over(forward: Scan, backward: Scan, variable: Var) -> None:
     else:
         aval, length = type_of(variable), forward.equation.params["length"]
         found = (result for result, inner in forward.stacked.items() if inner is variable)
-        stack = next(found, None) or Var(aval.update(shape=(length, *aval.shape), sharding=None))
+        whole = placement.sharding_over(aval.sharding.mesh, [()] * (1 + aval.ndim))
+        stack = next(found, None) or Var(aval.update(shape=(length, *aval.shape), sharding=whole))
         forward.stacked[stack], backward.sliced[variable] = variable, stack
 
 

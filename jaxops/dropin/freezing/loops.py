@@ -6,38 +6,49 @@ from typing import Any
 
 import jax
 
-from jaxops._graph.atoms import is_static
+from jaxops._graph.atoms import is_static, variables
+from jaxops._graph.canonical import canonical
+from jaxops._graph.constants import Constants
 from jaxops._graph.function import Function
 from jaxops._graph.patterns import Op
 from jaxops._graph.rewriting import Match, Replacement, Rule, require, rule
-from jaxops._graph.scans import Scan
+from jaxops._graph.scans import Scan, can_replay
 from jaxops._jax.core import Atom, ClosedJaxpr, Var, type_of
 from jaxops._jax.equations import scan_counts
+from jaxops.dropin.passes import can_inline
 
 # A longer scan is more likely to run over time than over layers.
 _MOST_LAYERS = 128
 _LEAST_MATRIX = 256
+_LAYERS = "dot_general", "conv_general_dilated", "jaxops_conv", "jaxops_var_conv", "scan"
 
 _Body = Callable[..., list[jax.Array]]
 
 
-def _is_matrix(match: Match, atom: Atom, stacked: bool = False) -> bool:
-    """Whether it is constant, and could be a layer's kernel."""
+def _is_matrix(match: Match, atom: Atom) -> bool:
+    """Whether it is constant, and could hold a layer's kernel."""
     if not is_static(atom) or atom not in match.constants or match.result in match.constants:
         return False
-    sizes = [size for size in type_of(atom).shape[stacked:] if size > 1]
-    return len(sizes) > 1 and type_of(atom).size >= _LEAST_MATRIX
+    return sum(size > 1 for size in type_of(atom).shape) > 1 and type_of(atom).size >= _LEAST_MATRIX
 
 
 @rule(Op("scan"))
 def unroll_layers(match: Match) -> Replacement | None:
     """A scan would also copy each layer's weights out of their stack, in every call."""
     sliced = match.equation.invars[sum(scan_counts(match.params)) :]
-    if not match.equation.outvars or not any(_is_matrix(match, x, stacked=True) for x in sliced):
+    if not match.equation.outvars or not any(_is_matrix(match, atom) for atom in sliced):
+        return None
+    if not (scan := Scan.of(match.equation, lambda body: canonical(body, can_inline))):
+        return None
+    # A sampler's noise is constant too, but is no layer's kernel.
+    body = scan.body
+    body.weights |= {v: None for v, atom in scan.sliced.items() if _is_matrix(match, atom)}
+    kernels = Constants(body).from_weights
+    layers = (equation for equation in body.equations if equation.primitive.name in _LAYERS)
+    if not any(kernels.intersection(variables(layer.invars)) for layer in layers):
         return None
     require(match.params["length"] <= _MOST_LAYERS, f"it has more than {_MOST_LAYERS} layers")
-    scan = Scan.of(match.equation, lambda body: body)
-    return scan and scan.replacement(match.function, unrolled=True)
+    return scan.replacement(match.function, unrolled=True)
 
 
 def _call(body: Function, weights: dict[Var, jax.Array], *inputs: jax.Array) -> list[jax.Array]:
@@ -95,8 +106,9 @@ def freezing_bodies(freeze: Callable[[Function], Function]) -> Rule:
     @rule(Op("scan while cond"))
     def freeze_body(match: Match) -> Replacement | None:
         equation, (call, parts) = match.equation, _parts(match)
-        # A choice between platforms is no `switch`.
-        if equation.effects or match.params.get("branches_platforms") or not equation.outvars:
+        # JAX's functions cannot choose between platforms, or loop while each of a batch goes on.
+        is_mapped = call is _while and match.params["cond_jaxpr"].out_avals[0].shape
+        if is_mapped or match.params.get("branches_platforms") or not can_replay(equation):
             return None
         if not any(_is_matrix(match, atom) for _, fixed in parts for atom in fixed):
             return None

@@ -34,8 +34,9 @@ def _everywhere(*rules: Rule) -> Pass:
 
 def _passes(store: Store, packs: bool) -> _Passes:
     """`accelerate`'s own follow when the result is lowered."""
+    unrolling: _Passes = [_everywhere(loops.unroll_layers), _inline]
     opening: _Passes = [
-        *[_everywhere(loops.unroll_layers), _inline] * 2,  # a stack of layers may be in another
+        *unrolling * 2,  # a stack of layers may be in another
         _everywhere(loops.freezing_bodies(functools.partial(_frozen, store=store, packs=packs))),
     ]
     folding: _Passes = [
