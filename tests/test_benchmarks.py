@@ -12,9 +12,9 @@ from benchmarks import report
 
 
 def test_smoke_run(tmp_path):
-    suites = ["conv", "ragged", "pointwise", "model", "stock"]
+    suites = ["conv", "attention", "ragged", "pointwise", "model", "stock"]
     cases = ["alexnet_5x5_2groups", "photos_stem", "lrn_size4_beta05", "alexnet", "quickstart_cnn"]
-    options = ["--suites", *suites, "--cases", *cases, "--engines", "jaxops", "jax"]
+    options = ["--suites", *suites, "--cases", "64_causal", *cases, "--engines", "jaxops", "jax"]
     options += ["--smoke", "--rounds", "2", "--kernel", "direct", "--output", tmp_path]
     root = pathlib.Path(__file__).parents[1]
     subprocess.run([sys.executable, "-m", "benchmarks", *options], cwd=root, check=True)

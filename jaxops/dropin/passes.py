@@ -52,13 +52,6 @@ def inline(function: Function) -> Function:
     return canonical(function, _inlines)
 
 
-def _attention(function: Function) -> Function:
-    scalings = Pass(scaling.product_without_sum)
-    # A scan may be outside `accelerate`, and only its layers inside.
-    scans = Pass(scores_in_scans(lambda body: scalings(inline(body))), only_accelerated=False)
-    return fuse_scores(scans(scalings(function)))
-
-
 def passes(devices: int) -> dict[str, Callable[[Function], Function]]:
     """They follow `inline`."""
 
@@ -66,9 +59,12 @@ def passes(devices: int) -> dict[str, Callable[[Function], Function]]:
         """For calls that devices could not share out along the axes that XLA would."""
         return Pass(rule) if devices == 1 else Pass()
 
+    spelling = Pass(padding.pad_before_conv, padding.crop_after_conv, scaling.product_without_sum)
+    # A scan may be outside `accelerate`, and only its layers inside.
+    scans = Pass(scores_in_scans(lambda body: spelling(inline(body))), only_accelerated=False)
     return {
-        "padding": Pass(padding.pad_before_conv, padding.crop_after_conv),
-        "attention": _attention if devices == 1 else Pass(),
+        "padding": spelling,
+        "attention": (lambda function: fuse_scores(scans(function))) if devices == 1 else Pass(),
         "products": Pass(convolution.convolution, dense.dense),
         "algebra": Pass(centred_sum.centred_sum, clamp_mask.clamp_mask),
         "layouts": Pass(

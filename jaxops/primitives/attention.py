@@ -7,7 +7,7 @@ The inputs are those three, and the others that `Attention.given` names. With th
     tangent  (dquery, dkey, dvalue, [dbias], *context) -> dy
     grad     (dy, *context) -> (dquery, dkey, dvalue, [dbias])
 
-`moving` counts the inputs that have a tangent. The statistics are two numbers for each row of
+`varied` counts the inputs that have a tangent. The statistics are two numbers for each row of
 scores, which only the kernel of `grad` reads. A ragged batch is `(E, 1, capacity, heads, width)`.
 """
 
@@ -48,8 +48,9 @@ def _results(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> Results:
     ]
 
 
-def _attributes(attention: Attention, **_: Any) -> dict[str, Any]:
+def _attributes(attention: Attention, varied: int = 3) -> dict[str, Any]:
     return attention.given | {
+        "dbias": varied > 3,
         "scale": attention.scale,
         "window": [checks.MAX_EXTENT if most is None else most for most in attention.window],
         "ragged": attention.longest is not None,
@@ -71,8 +72,8 @@ attention_tangent_p = declare(
     op="attention",
     direction="tangent",
     results=lambda *operands, **_: [operands[-2].shape],
-    roles=lambda attention, moving: (
-        _inputs(attention)[:moving] + _context(attention),
+    roles=lambda attention, varied: (
+        _inputs(attention)[:varied] + _context(attention),
         [_each(attention)],
     ),
     twin=reference.tangent,
@@ -82,12 +83,12 @@ attention_grad_p = declare(
     name="attention_grad",
     op="attention",
     direction="gradient",
-    results=lambda dy, *context, moving, **_: [
-        jax.ShapeDtypeStruct(a.shape, a.dtype) for a in context[:moving]
+    results=lambda dy, *context, varied, **_: [
+        jax.ShapeDtypeStruct(a.shape, a.dtype) for a in context[:varied]
     ],
-    roles=lambda attention, moving: (
+    roles=lambda attention, varied: (
         [_each(attention), *_context(attention)],
-        _inputs(attention)[:moving],
+        _inputs(attention)[:varied],
     ),
     twin=reference.gradient,
     attributes=_attributes,
@@ -97,14 +98,14 @@ attention_grad_p = declare(
 
 def _jvp(inputs: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     y, statistics = attention_p.bind(*inputs, **params)
-    moving = 3 + (params["attention"].given["bias"] and not derivatives.is_zero(tangents[3]))
-    dense = map(ad.instantiate_zeros, tangents[:moving])
-    (dy,) = attention_tangent_p.bind(*dense, *inputs, y, statistics, moving=moving, **params)
+    varied = 3 + (params["attention"].given["bias"] and not derivatives.is_zero(tangents[3]))
+    dense = map(ad.instantiate_zeros, tangents[:varied])
+    (dy,) = attention_tangent_p.bind(*dense, *inputs, y, statistics, varied=varied, **params)
     return [y, statistics], [dy, ad.Zero(jax.typeof(statistics).to_tangent_aval())]
 
 
 def _transpose_tangent(dy: Sequence[Any], operands: Sequence[Any], **params: Any) -> Any:
-    return attention_grad_p.bind(*dy, *operands[params["moving"] :], **params)
+    return attention_grad_p.bind(*dy, *operands[params["varied"] :], **params)
 
 
 def _prune_gradient(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
@@ -112,12 +113,12 @@ def _prune_gradient(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     equation = rest[-1]  # later JAX passes the live inputs before it
     if not any(used[3:]):
         equation = equation.replace(
-            outvars=equation.outvars[:3], params=equation.params | {"moving": 3}
+            outvars=equation.outvars[:3], params=equation.params | {"varied": 3}
         )
     return [any(used)] * len(equation.invars), equation if any(used) else None
 
 
 ad.primitive_jvps[attention_p] = _jvp
 dce_rules[attention_grad_p] = _prune_gradient
-derivatives.define_linear(attention_tangent_p, _transpose_tangent, lambda moving, **_: moving)
+derivatives.define_linear(attention_tangent_p, _transpose_tangent, lambda varied, **_: varied)
 derivatives.define_linear(attention_grad_p, derivatives.transposes_to(attention_tangent_p))

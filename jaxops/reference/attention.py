@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,20 @@ from jaxops._core.parameters import Attention
 
 # A hidden key's score, as in `jax.nn.dot_product_attention`.
 _HIDDEN = -0.7 * float(np.finfo(np.float32).max)
+_SCORES = "btkgd,bskd->bkgts"
 
 
-def _product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.einsum(subscripts, a, b, preferred_element_type=wide_type(a))
+@jax.custom_jvp
+def _scores(query: jax.Array, key: jax.Array) -> jax.Array:
+    return jnp.einsum(_SCORES, query, key, preferred_element_type=wide_type(query))
+
+
+@_scores.defjvp
+def _scores_tangent(operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """In the inputs' type, so that a 16-bit gradient's products have 16-bit factors too."""
+    (query, key), (dquery, dkey) = operands, tangents
+    terms = jnp.einsum(_SCORES, dquery, key), jnp.einsum(_SCORES, query, dkey)
+    return _scores(query, key), jnp.add(*(term.astype(wide_type(query)) for term in terms))
 
 
 def _within(lengths: jax.Array, size: int) -> jax.Array:
@@ -36,7 +47,7 @@ def _dense(
 ) -> list[jax.Array]:
     (batch, queries, heads, width), (_, keys, key_heads, _) = query.shape, key.shape
     groups = key_heads, heads // key_heads
-    scores = _product("btkgd,bskd->bkgts", query.reshape(batch, queries, *groups, width), key)
+    scores = _scores(query.reshape(batch, queries, *groups, width), key)
     scores = scores.reshape(batch, heads, queries, keys) * attention.scale
     scores = scores if bias is None else scores + bias
     row, column = (jax.lax.broadcasted_iota(jnp.int32, (1, 1, queries, keys), i) for i in (2, 3))
@@ -51,7 +62,7 @@ def _dense(
     weights = jnp.exp(scores - top)
     total = weights.sum(-1, keepdims=True)
     weights = (weights / total).astype(value.dtype).reshape(batch, *groups, queries, keys)
-    y = _product("bkgts,bskd->btkgd", weights, value).astype(value.dtype)
+    y = jnp.einsum("bkgts,bskd->btkgd", weights, value)
     y = y.reshape(batch, queries, heads, value.shape[-1])
     if query_lengths is not None:
         y = jnp.where(_within(query_lengths, queries)[..., None, None], y, 0)
@@ -94,13 +105,13 @@ def _of_floats(context: Sequence[jax.Array], attention: Attention, *floats: jax.
     return forward(*floats, *context[len(floats) : -2], attention=attention)[0]
 
 
-def tangent(*operands: jax.Array, attention: Attention, moving: int) -> jax.Array:
-    tangents, context = operands[:moving], operands[moving:]
+def tangent(*operands: jax.Array, attention: Attention, varied: int) -> jax.Array:
+    tangents, context = operands[:varied], operands[varied:]
     function = functools.partial(_of_floats, context, attention)
-    return jax.jvp(function, context[:moving], tangents)[1]
+    return jax.jvp(function, context[:varied], tangents)[1]
 
 
 def gradient(
-    dy: jax.Array, *context: jax.Array, attention: Attention, moving: int
+    dy: jax.Array, *context: jax.Array, attention: Attention, varied: int
 ) -> list[jax.Array]:
-    return jax.vjp(functools.partial(_of_floats, context, attention), *context[:moving])[1](dy)
+    return jax.vjp(functools.partial(_of_floats, context, attention), *context[:varied])[1](dy)

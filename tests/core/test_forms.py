@@ -32,5 +32,5 @@ def test_one_of_our_ops_as_the_activation_allows_forward_mode(rng):
 def test_both_forms_show_the_same_arguments(name):
     public, bare = (inspect.signature(getattr(ops, name)) for ops in (jaxops, jaxops.lax))
     assert public == bare
-    assert next(iter(public.parameters)) == "x"
+    assert next(iter(public.parameters)) == ("query" if name == "attention" else "x")
     assert "run" not in public.parameters

@@ -25,7 +25,9 @@ def with_gradients(function):
 def in_float64(function, *args):
     with jax.enable_x64():
         wide = jax.tree.map(lambda a: np.asarray(a, float) if a.dtype == "float32" else a, args)
-        return jax.device_get(jax.jit(function)(*wide))
+        # A reference need not be fast, and compiling it is most of a test's time.
+        quickly = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+        return jax.device_get(jax.jit(function, compiler_options=quickly)(*wide))
 
 
 def assert_same(found, expected, tolerance=2e-5):

@@ -41,7 +41,7 @@ struct AttentionCall {
     size_t count = 3, next = is_gradient;
     for (const char* name : {"bias", "mask", "query_lengths", "key_lengths"})
       count += attributes.flag(name);
-    const bool has_dbias = is_gradient && attributes.flag("bias") && call.results.size() > 3;
+    const bool has_dbias = is_gradient && attributes.flag("bias") && attributes.flag("dbias");
     call.expect_counts(count + 3 * is_gradient, is_gradient ? 3 + has_dbias : 2);
     const auto take = [&] { return &call.operands[next++]; };
     query = take(), key = take(), value = take();
