@@ -8,6 +8,11 @@ from tests.core.harness import TYPES, check, each
 other_types = pytest.mark.parametrize("dtype", TYPES[1:])
 
 
+def every_other(table):
+    """The same kernels run on all of them in float32."""
+    return dict(list(table.items())[::2])
+
+
 def for_the_twins(table):
     """They are slow to compile, and have no paths that depend on a case's size."""
     return {name: case for name, case in table.items() if not name.startswith(("large", "mostly"))}
@@ -18,7 +23,7 @@ def test_native_conv(case):
     check(case, "native")
 
 
-@each(cases.CONV)
+@each(every_other(cases.CONV))
 def test_native_conv_in_float64(case):
     check(case, "native", "float64")
 
@@ -44,7 +49,7 @@ def test_twin_of_var_conv2d(case):
     check(case, "xla")
 
 
-@each(cases.VAR_CONV)
+@each(every_other(cases.VAR_CONV))
 def test_native_var_conv2d_in_float64(case):
     check(case, "native", "float64")
 

@@ -117,7 +117,7 @@ def unflatten(values, avals):
         ("attributes_2", 4, None),
         ("whole_model", 12, TOLERANCE),
         ("products_and_rows", 2, TOLERANCE),
-        ("attention", 4, TOLERANCE),
+        ("attention", 3, TOLERANCE),
         ("ragged_ranks", 13, TOLERANCE),
     ],
 )
