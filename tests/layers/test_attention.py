@@ -168,7 +168,8 @@ def test_memory_is_linear_in_the_length(cpu_only):
     x = jax.ShapeDtypeStruct((1, 16384, 1, 64), np.float32)
     step = with_gradients(functools.partial(jaxops.attention, is_causal=True))
     by_xla = step.lower(x, x, x, x).compile().memory_analysis().temp_size_in_bytes
-    own = max(each.workspace_bytes for each in jaxops.explain(step, x, x, x, x))
+    with cpu_settings(workers=2):  # each has its own scratch
+        own = max(each.workspace_bytes for each in jaxops.explain(step, x, x, x, x))
     assert 0 < by_xla + own < 4 * 16384**2 / 20
 
 
