@@ -29,11 +29,14 @@ def is_in_reach(array: Array, space: Space, is_matrix: bool) -> bool:
 
 
 def _cut(equation: JaxprEqn, result: int) -> tuple[int, View] | None:
-    """For a slice or a split, the result's offset in the operand, and its view."""
-    if equation.primitive.name not in ("slice", "split") or not is_static(*arrays_of(equation)):
+    """If the result is a piece of the operand, its offset there and its view."""
+    name, params = equation.primitive.name, equation.params
+    if name not in ("slice", "split", "unstack") or not is_static(*arrays_of(equation)):
         return None
-    params, strides = equation.params, views.strides_of(type_of(equation.invars[0]).shape)
-    if equation.primitive.name == "split":
+    strides = views.strides_of(type_of(equation.invars[0]).shape)
+    if name == "unstack":
+        offset = result * strides.pop(params["axis"])
+    elif name == "split":
         offset = int(sum(params["sizes"][:result])) * strides[params["axis"]]
     elif set(params["strides"] or [1]) == {1}:
         offset = sum(int(i) * s for i, s in zip(params["start_indices"], strides, strict=True))
