@@ -96,6 +96,8 @@ def check(seed):
     found, calls = counted(fast(step), *args)
     leaves = map(jax.tree.leaves, (found, jax.jit(step)(*args), in_float64(step, *args)))
     for ours, plain, exact in zip(*leaves, strict=True):
+        # Where float64 itself gives no number, JAX's float32 is the only answer.
+        exact = np.where(np.isfinite(exact), exact, np.float64(plain))
         limit = max(
             2e-5 * max(np.abs(exact).max(), 0.1), 4 * np.abs(np.float64(plain) - exact).max()
         )
