@@ -97,10 +97,8 @@ class Match:
         for name, value in params.items():
             assert isinstance(value, Hashable), f"{name}={value!r} must be hashable, as a tuple is"
         results = results or self.equation.outvars
-        context, traces = (
-            self.function.producers.get(results[0], self.equation).ctx,
-            self.function.traces,
-        )
+        context = self.function.producers.get(results[0], self.equation).ctx
+        traces = self.function.traces
         types = tuple(map(type_of, inputs)), tuple(map(type_of, results))
         # With their text, since 0.0 equals -0.0, and 1 equals 1.0.
         numbers = tuple(repr(value) for value in params.values() if isinstance(value, int | float))

@@ -22,6 +22,30 @@ def can_replay(loop: JaxprEqn) -> bool:
         return bool(loop.outvars) and not (loop.effects or placement.mesh_of(types).explicit_axes)
 
 
+def replay_scan(
+    body: Callable[..., list[jax.Array]],
+    operands: Sequence[Any],
+    counts: tuple[int, int],
+    params: dict[str, Any],
+    unrolled: bool = False,
+) -> list[jax.Array]:
+    """A scan's results. `counts` has how many operands are fixed, and how many are carried."""
+    fixed, carried = counts
+    carry, xs = [*operands[fixed : fixed + carried]], operands[fixed + carried :]
+
+    def step(carry: list[Any], x: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        results = body(*operands[:fixed], *carry, *x)
+        return results[:carried], results[carried:]
+
+    if not unrolled:
+        how = {name: params[name] for name in ("length", "reverse", "unroll")}
+        return jax.tree.leaves(jax.lax.scan(step, carry, xs, **how))
+    rows: dict[int, list[Any]] = {}
+    for i in range(params["length"])[:: -1 if params["reverse"] else 1]:
+        carry, rows[i] = step(carry, [jax.lax.index_in_dim(x, i, 0, False) for x in xs])
+    return [*carry, *map(jnp.stack, zip(*map(rows.get, sorted(rows)), strict=True))]
+
+
 @dataclasses.dataclass(eq=False)
 class Scan:
     """
@@ -67,39 +91,17 @@ class Scan:
     def replacement(self, function: Function, unrolled: bool = False) -> Replacement:
         """It leaves out the operands that the body does not read."""
         is_read = self.body.users_of
-        fixed, sliced = (
-            {v: a for v, a in d.items() if is_read(v)} for d in (self.fixed, self.sliced)
-        )
-        scan, results = (
-            dataclasses.replace(self, fixed=fixed, sliced=sliced),
-            [*self.final, *self.stacked],
-        )
-        kept = tuple(
-            i for i, v in enumerate(results) if function.users_of(v) or v not in function.producers
-        )
-        return Match(function, self.equation).replace(
-            scan._run,
-            *(*fixed.values(), *self.carried.values(), *sliced.values()),
-            results=[results[i] for i in kept],
-            kept=kept,
-            unrolled=unrolled,
-        )
+        fixed = {v: atom for v, atom in self.fixed.items() if is_read(v)}
+        sliced = {v: atom for v, atom in self.sliced.items() if is_read(v)}
+        body = dataclasses.replace(self, fixed=fixed, sliced=sliced).body.as_callable()
+        counts, results = (len(fixed), len(self.carried)), [*self.final, *self.stacked]
+        is_new = [v not in function.producers for v in results]
+        kept = [i for i, v in enumerate(results) if is_new[i] or function.users_of(v)]
 
-    def _run(self, *operands: Any, kept: Sequence[int], unrolled: bool) -> list[jax.Array]:
-        body, params, count = self.body.as_callable(), self.equation.params, len(self.carried)
-        fixed, operands = operands[: len(self.fixed)], operands[len(self.fixed) :]
-        carry, xs = list(operands[:count]), operands[count:]
+        def run(*operands: jax.Array) -> list[jax.Array]:
+            made = replay_scan(body, operands, counts, self.equation.params, unrolled)
+            return [made[i] for i in kept]
 
-        def step(carry: list[Any], x: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            results = body(*fixed, *carry, *x)
-            return results[:count], results[count:]
-
-        if unrolled:
-            rows: dict[int, list[Any]] = {}
-            for i in range(params["length"])[:: -1 if params["reverse"] else 1]:
-                carry, rows[i] = step(carry, [jax.lax.index_in_dim(x, i, 0, False) for x in xs])
-            ys = [jnp.stack(column) for column in zip(*map(rows.get, sorted(rows)), strict=True)]
-        else:
-            how = {name: params[name] for name in ("length", "reverse", "unroll")}
-            carry, ys = jax.lax.scan(step, carry, xs, **how)
-        return [[*carry, *ys][i] for i in kept]
+        operands = *fixed.values(), *self.carried.values(), *sliced.values()
+        match = Match(function, self.equation)
+        return match.replace(run, *operands, results=[results[i] for i in kept])

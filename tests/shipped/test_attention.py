@@ -386,9 +386,9 @@ def test_a_librarys_layer(build):
     assert_close(found, wanted[1])
 
 
-@pytest.mark.parametrize("seed", (0, 2))
+@pytest.mark.parametrize("seed", (0, 4))
 def test_a_random_spelling(seed):
-    attention_programs.check(seed)
+    assert attention_programs.check(seed)
 
 
 def test_what_is_not_attention_is_left_alone():

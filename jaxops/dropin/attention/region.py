@@ -5,8 +5,6 @@ them. It knows no formula: whatever the model does to its scores, forward and ba
 import heapq
 from collections.abc import Container, Iterator
 
-import numpy as np
-
 from jaxops._graph import moves, views
 from jaxops._graph.atoms import arrays_of, is_static, variables
 from jaxops._graph.function import Function
@@ -18,7 +16,6 @@ from jaxops.dropin.attention.products import Array, Sink, Source, Space, as_sink
 from jaxops.dropin.fusion import elementwise, rows
 from jaxops.dropin.rules import products
 
-_TYPES = np.dtype(np.float32), np.dtype(bool)
 # Each loop computes its sources again, so scores that pass from layer to layer are stored.
 _MOST_SOURCES = 4
 _DEEPEST_SOURCE = 512
@@ -39,7 +36,7 @@ def is_product(equation: JaxprEqn) -> bool:
 def _has_loop_types(equation: JaxprEqn) -> bool:
     arrays = arrays_of(equation)
     is_plain = len(equation.outvars) == 1 and not equation.effects and is_static(*arrays)
-    return is_plain and all(type_of(atom).dtype in _TYPES for atom in arrays)
+    return is_plain and all(type_of(atom).dtype in elementwise.TYPES for atom in arrays)
 
 
 def operand_views(equation: JaxprEqn) -> list[View] | None:
@@ -113,10 +110,8 @@ class Region:
 
     def _result_view(self, operand: Var, to_operand: View) -> View | None:
         """A value for each row may be spread along the columns."""
-        view, placed = (
-            self.views[operand],
-            list(zip(to_operand, views.cuts(to_operand), strict=True)),
-        )
+        view = self.views[operand]
+        placed = list(zip(to_operand, views.cuts(to_operand), strict=True))
         if not views.broadcasts(to_operand):
             return views.compose(view, views.inverse(to_operand))
         spread = tuple((size, place) for (size, stride), place in placed if not stride)
@@ -144,9 +139,7 @@ class Region:
 
     def _take_reduction(self, equation: JaxprEqn, operand: Var) -> None:
         (result,), source = equation.outvars, type_of(operand)
-        kept = [axis for axis in range(source.ndim) if axis not in equation.params["axes"]]
-        onwards = views.of_axes(source.shape, type_of(result).shape, kept)
-        view = views.compose(self.views[operand], onwards)
+        view = views.compose(self.views[operand], rows.onto_result(equation))
         if view is None or not self.is_full(operand) or source.dtype == bool:
             return
         if self.space.is_by_row(view) and type_of(result).size * self.space.columns == source.size:

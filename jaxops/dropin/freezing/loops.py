@@ -12,7 +12,7 @@ from jaxops._graph.constants import Constants
 from jaxops._graph.function import Function
 from jaxops._graph.patterns import Op
 from jaxops._graph.rewriting import Match, Replacement, Rule, require, rule
-from jaxops._graph.scans import Scan, can_replay
+from jaxops._graph.scans import Scan, can_replay, replay_scan
 from jaxops._jax.core import Atom, ClosedJaxpr, Var, type_of
 from jaxops._jax.equations import scan_counts
 from jaxops.dropin.passes import can_inline
@@ -58,16 +58,7 @@ def _call(body: Function, weights: dict[Var, jax.Array], *inputs: jax.Array) -> 
 
 
 def _scan(bodies: Sequence[_Body], operands: Sequence[Any], params: dict[str, Any]) -> Any:
-    fixed, carried = scan_counts(params)
-
-    def step(carry: Any, x: Any) -> tuple[Any, Any]:
-        results = bodies[0](*operands[:fixed], *carry, *x)
-        return results[:carried], results[carried:]
-
-    how = {name: params[name] for name in ("length", "reverse", "unroll")}
-    return jax.lax.scan(
-        step, [*operands[fixed : fixed + carried]], operands[fixed + carried :], **how
-    )
+    return replay_scan(bodies[0], operands, scan_counts(params), params)
 
 
 def _while(bodies: Sequence[_Body], operands: Sequence[Any], params: dict[str, Any]) -> Any:

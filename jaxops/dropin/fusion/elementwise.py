@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from jaxops._core.programs import Operation as Op
 from jaxops._jax.core import JaxprEqn, type_of
 from jaxops.dropin.fusion.gaussian import is_gaussian
 from jaxops.dropin.fusion.nodes import Node, Nodes
 
+TYPES = np.dtype(np.float32), np.dtype(bool)
 _LN2 = math.log(2)
 _SAME = {
     "add": Op.ADD,

@@ -10,7 +10,6 @@ import math
 from collections.abc import Container
 from typing import NamedTuple
 
-import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from jaxops._core import checks
@@ -26,7 +25,6 @@ from jaxops.dropin.fusion import elementwise, rows, segments, simplify
 from jaxops.dropin.fusion.nodes import Node, Nodes
 from jaxops.dropin.fusion.segments import Segments
 
-_TYPES = np.dtype(np.float32), np.dtype(bool)
 _NO_LOOP = "no fused loop can compute it"
 _DEEPEST = 128  # a longer chain is stored part of the way
 
@@ -73,7 +71,7 @@ class Buffer:
 def _check_types(equation: JaxprEqn) -> None:
     require(len(equation.outvars) == 1 and is_static(*arrays_of(equation)), _NO_LOOP)
     for dtype in (type_of(atom).dtype for atom in arrays_of(equation)):
-        if dtype not in _TYPES:
+        if dtype not in elementwise.TYPES:
             raise Declined(f"fused loops take float32, not {dtype}")
     # A literal that is a whole array is neither a constant nor a variable to read.
     require(all(isinstance(a, Var) or not type_of(a).shape for a in equation.invars), _NO_LOOP)
@@ -84,9 +82,7 @@ def _onwards(equation: JaxprEqn) -> View | None:
     if equation.primitive.name != "reduce_sum":
         view = moves.permutation_of(equation)
         return None if view is None else views.inverse(view)
-    source = type_of(equation.invars[0]).shape
-    kept = [axis for axis in range(len(source)) if axis not in equation.params["axes"]]
-    return views.of_axes(source, type_of(equation.outvars[0]).shape, kept)
+    return rows.onto_result(equation)
 
 
 class Expressions:

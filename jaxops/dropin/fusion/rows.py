@@ -34,13 +34,19 @@ def spread_sizes(function: Function) -> dict[Var, set[int]]:
     return sizes
 
 
+def onto_result(reduction: JaxprEqn) -> View:
+    """From the operand's index to the result's."""
+    source, result = map(type_of, arrays_of(reduction))
+    kept = [axis for axis in range(source.ndim) if axis not in reduction.params["axes"]]
+    return views.of_axes(source.shape, result.shape, kept)
+
+
 def reduced_width(equation: JaxprEqn) -> int | None:
     """The length of the rows, if the equation reduces its operand's last axes and a loop can."""
     if equation.primitive.name not in OPERATIONS:
         return None
     source, result = map(type_of, arrays_of(equation))
-    kept = [axis for axis in range(source.ndim) if axis not in equation.params["axes"]]
     width = source.size // max(result.size, 1)
-    by_rows = views.of_axes(source.shape, result.shape, kept) == view_of(result.size, width)
+    by_rows = onto_result(equation) == view_of(result.size, width)
     fits = result.size > 1 and _NARROWEST <= width <= MAX_REDUCED_COLUMNS
     return width if by_rows and fits else None
