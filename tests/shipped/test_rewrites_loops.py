@@ -251,3 +251,14 @@ def test_a_gradient_that_an_effect_waits_for_keeps_its_input():
 
     kernels = (normal(1, 1, 32, 32, seed=seed) / 6 for seed in (1, 2))
     assert check(f, normal(2, 40, 40, 32), *kernels, scaled=1e-5)["conv_kernel_grad"] == 1
+
+
+def test_powers_of_two_stay_as_exact_as_jax_makes_them():
+    """JAX 0.12 gives them exactly, and `exp(x * log(2))` would not."""
+
+    def f(x):
+        powers = jnp.exp2(x)
+        return powers, powers.sum(0)
+
+    x = np.tile(np.arange(-32, 32, dtype=np.float32), (512, 1))
+    np.testing.assert_array_equal(fast(f)(x)[0], jax.jit(f)(x)[0])

@@ -11,7 +11,6 @@ from jaxops.dropin.fusion.gaussian import is_gaussian
 from jaxops.dropin.fusion.nodes import Node, Nodes
 
 TYPES = np.dtype(np.float32), np.dtype(bool)
-_LN2 = math.log(2)
 _SAME = {
     "add": Op.ADD,
     "add_any": Op.ADD,
@@ -64,7 +63,6 @@ _COMPOSED: dict[str, Callable[..., Node]] = {
     "one_minus_square": lambda nodes, a: nodes.step(
         Op.MULTIPLY, *(nodes.step(op, nodes.constant(1), a) for op in (Op.ADD, Op.SUBTRACT))
     ),
-    "exp2": lambda nodes, a: nodes.step(Op.EXP, nodes.step(Op.MULTIPLY, a, nodes.constant(_LN2))),
     "is_finite": lambda nodes, a: nodes.step(
         Op.LESS, nodes.step(Op.ABS, a), nodes.constant(math.inf)
     ),
