@@ -183,6 +183,11 @@ class LoDTensor:
         return self.data.shape[-1]
 
     @property
+    def channel_shape(self) -> tuple[int, ...]:
+        """What follows the spatial axes in a sample: `(C,)`, or nothing if it was given as 1-D."""
+        return () if isinstance(self, LoDSequences) and self.channels == 1 else (self.channels,)
+
+    @property
     def batch_size(self) -> int:
         return self.widths.shape[-1]
 
@@ -291,7 +296,9 @@ class LoDTensor:
             raise IndexError(f"{op}: index={index} is out of range for {len(sizes)} images.")
         start, size = int(sizes[:index].prod(1).sum()), sizes[index].tolist()
         data = np.asarray(self.data) if concrete(self.data) else self.data
-        return jax.device_put(data[start : start + math.prod(size)].reshape(*size, self.channels))
+        return jax.device_put(
+            data[start : start + math.prod(size)].reshape(*size, *self.channel_shape)
+        )
 
     @classmethod
     def from_list(
@@ -300,7 +307,7 @@ class LoDTensor:
         capacity: int | None = None,
         max_size: Sequence[int] | None = None,
     ) -> Self:
-        """Packs `(L, C)` clips, `(H, W, C)` images or `(D, H, W, C)` volumes.
+        """Packs `(L, C)` clips, `(H, W, C)` images, `(D, H, W, C)` volumes, or `(L,)` token ids.
 
         Without a capacity, it and `max_size` fit this batch exactly, so a jitted function
         compiles again for the next batch. Give both when training.
@@ -315,6 +322,9 @@ class LoDTensor:
                 f"{op}: images is empty, so the channels are unknown; "
                 "use LoDTensor(jnp.zeros((capacity, C)), [], [])."
             )
+        if all(array.ndim == 1 for array in arrays):
+            columns = [array[:, None] for array in arrays]
+            return LoDSequences.from_list(columns, capacity, max_size)  # type: ignore[return-value]
         rank = arrays[0].ndim - 1
         for i, image in enumerate(arrays):
             if rank not in LAYOUTS or image.shape[rank:] != arrays[0].shape[-1:]:
@@ -345,10 +355,10 @@ class LoDTensor:
     def to_list(self) -> list[jax.Array]:
         """The images, each `(*spatial, C)`. The sizes must be concrete."""
         data = np.asarray(self.data) if concrete(self.data) else self.data
-        images, start, channels = [], 0, self.channels
+        images, start, channels = [], 0, self.channel_shape
         for size in self._concrete_sizes("LoDTensor.to_list").tolist():
             end = start + math.prod(size)
-            images.append(data[start:end].reshape(*size, channels))
+            images.append(data[start:end].reshape(*size, *channels))
             start = end
         return put_each(images)
 
@@ -361,7 +371,7 @@ class LoDTensor:
         widths: SizesLike | None = None,
         capacity: int | None = None,
     ) -> Self:
-        """Takes the first corner of each image of a `(B, *spatial, C)` batch.
+        """Takes the first corner of each image of a `(B, *spatial, C)` or `(B, L)` batch.
 
         `max_size` is `spatial`, and the capacity is all the batch's pixels unless given.
 
@@ -375,6 +385,8 @@ class LoDTensor:
             sizes, capacity = sizes[:-1], sizes[-1]
         given = size_arrays(op, [*sizes, *(size for size in (heights, widths) if size is not None)])
         count, rank = len(given[0]), len(given)
+        if (batch.ndim, rank) == (2, 1):
+            return LoDSequences.from_padded(batch[..., None], *given, capacity=capacity)  # type: ignore[return-value]
         if batch.ndim != rank + 2 or len(batch) != count:
             raise ValueError(
                 f"{op}: batch has shape {batch.shape}; with {count} sizes along each of {rank} "
@@ -384,9 +396,7 @@ class LoDTensor:
         capacity = checks.integer(op, "capacity", total if capacity is None else capacity, 0)
         check_sizes(op, given, capacity, bound, f"batch.shape[1:{rank + 1}]")
         sizes = tuple(map(as_int32, given))
-        at = pixels.locate(sizes, capacity)
-        source = pixels.row_within((at.image, *at.coordinates), batch.shape[:-1])
-        data = pixels.take_rows(batch.reshape(total, batch.shape[-1]), source, at.real)
+        data = pixels.from_padded(batch, sizes, capacity)
         fit = pixels.sizes_fit(sizes, capacity, bound)
         return cls.from_sizes(pixels.nan_unless(fit, data), sizes, bound)
 
@@ -407,14 +417,8 @@ class LoDTensor:
             raise TypeError(f"{op}: the size is {size}; pass the {' and the '.join(names)}.")
         bound = tuple(checks.integer(op, *pair, 0) for pair in zip(names, size, strict=True))
         check_sizes(op, self.sizes, self.capacity, bound, f"({', '.join(names)})")
-        shape = (self.batch_size, *bound)
-        starts, *extents = (
-            jax.lax.broadcast_in_dim(values, shape, (0,))
-            for values in (pixels.offsets(self.sizes), *self.sizes)
-        )
-        at = [jax.lax.broadcasted_iota(jnp.int32, shape, axis + 1) for axis in range(self.rank)]
-        inside = jnp.all(jnp.stack(at) < jnp.stack(extents), 0)
-        padded = pixels.take_rows(self.data, starts + pixels.row_within(at, extents), inside)
+        padded = pixels.to_padded(self.data, self.sizes, bound)
+        padded = padded.reshape(*padded.shape[:-1], *self.channel_shape)
         return pixels.nan_unless(pixels.sizes_fit(self.sizes, self.capacity, bound), padded)
 
     @classmethod
@@ -486,6 +490,13 @@ class LoDTensor:
             f"LoDTensor({images}, capacity={self.capacity}, channels={self.channels}, "
             f"dtype={self.dtype}, max_size={self.max_size})"
         )
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class LoDSequences(LoDTensor):
+    """A `LoDTensor` whose samples are `(L,)`, as token ids are. Its data is `(capacity, 1)`."""
+
+    __slots__ = ()
 
 
 def _holds_sizes(leaf: object) -> bool:

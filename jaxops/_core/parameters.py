@@ -123,6 +123,15 @@ class Bounds:
         return pixels.sizes_fit(sizes, self.capacity, self.max_size)
 
 
+@dataclasses.dataclass(frozen=True)
+class PaddedView:
+    """A batch of `capacity` rows with each sample padded to `extents`, and the `reason` why."""
+
+    capacity: int
+    extents: tuple[int, ...]
+    reason: str
+
+
 Method = Literal["nearest", "linear"]
 Alignment = Literal["edges", "corners", "origin", "edges_by_ratio", "edges_by_reciprocal"]
 

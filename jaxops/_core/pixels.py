@@ -96,3 +96,19 @@ def take_rows(data: jax.Array, index: jax.Array, wanted: jax.Array) -> jax.Array
     rows = data.at[jnp.where(wanted, index, 0)].get(mode="clip")
     wanted = jnp.expand_dims(wanted, range(wanted.ndim, rows.ndim))
     return jnp.where(wanted, rows, jnp.zeros((), data.dtype))
+
+
+def to_padded(data: jax.Array, sizes: Sequence[Sizes], extents: Sequence[int]) -> jax.Array:
+    """`(B, *extents, ...)`, with each image in the first corner and zeros elsewhere."""
+    shape = (len(sizes[0]), *extents)
+    starts, *own = (jax.lax.broadcast_in_dim(a, shape, (0,)) for a in (offsets(sizes), *sizes))
+    at = [jax.lax.broadcasted_iota(jnp.int32, shape, axis + 1) for axis in range(len(sizes))]
+    inside = functools.reduce(operator.and_, map(operator.lt, at, own))
+    return take_rows(data, starts + row_within(at, own), inside)
+
+
+def from_padded(batch: jax.Array, sizes: Sequence[Sizes], capacity: int) -> jax.Array:
+    """The reverse of `to_padded`, with zeros in the spare rows."""
+    at, axes = locate(sizes, capacity), 1 + len(sizes)
+    source = row_within((at.image, *at.coordinates), batch.shape[:axes])
+    return take_rows(jax.lax.collapse(batch, 0, axes), source, at.real)

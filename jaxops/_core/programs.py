@@ -89,12 +89,24 @@ class Strided(NamedTuple):
     Attributes:
       strides: for each axis of the loop. It is 0 where the array is repeated or summed.
       stride: along a line.
+      capacity: if not 0, it holds only the samples' real rows or columns, and has room for so many.
     """
 
     offset: int
     width: int
     strides: tuple[int, ...]
     stride: int
+    capacity: int = 0
+
+    @property
+    def packing(self) -> int:
+        """Exports store these numbers: 0 if it is whole, 1 for real rows and 2 for real columns."""
+        return self.capacity and (1 if self.strides[-2] else 2)
+
+    @property
+    def pitch(self) -> int:
+        """A matrix's step from line to line."""
+        return sum(self.strides[-2:])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +119,8 @@ class ScoreLoop:
       operands: two matrices for each of those, with a line for each row and for each column; the
         program's other inputs; and the factor of each result that is a product.
       multiplies: for each result, whether it sums a factor's lines, weighted by the output.
+      samples: for a ragged loop, the strides from the batch's axes to a sample's number. Two last
+        operands then have each sample's real rows and columns, and results are 0 elsewhere.
     """
 
     size: tuple[int, ...]
@@ -115,6 +129,7 @@ class ScoreLoop:
     operands: tuple[Strided, ...]
     results: tuple[Strided, ...]
     multiplies: tuple[bool, ...]
+    samples: tuple[int, ...] | None = None
 
     def axes_of(self, array: Strided) -> list[tuple[int, int]]:
         """Each axis's size and stride, with the lines' last. A stride of 0 has a size of 1."""

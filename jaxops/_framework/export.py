@@ -6,7 +6,7 @@ from jax.export import DisabledSafetyCheck, register_pytree_node_serialization
 
 from jaxops._core.pixels import MaxSize
 from jaxops._framework.factory import DECLARATIONS
-from jaxops.lod import LoDTensor
+from jaxops.lod import LoDSequences, LoDTensor
 
 
 def _read_max_size(stored: bytes) -> MaxSize:
@@ -14,13 +14,14 @@ def _read_max_size(stored: bytes) -> MaxSize:
     return None if bound is None else tuple(bound)
 
 
-# The name and the JSON are a stored format.
-register_pytree_node_serialization(
-    LoDTensor,
-    serialized_name="jaxops.LoDTensor",
-    serialize_auxdata=lambda max_size: json.dumps(max_size).encode(),
-    deserialize_auxdata=_read_max_size,
-)
+# The names and the JSON are a stored format.
+for _kind in (LoDTensor, LoDSequences):
+    register_pytree_node_serialization(
+        _kind,
+        serialized_name=f"jaxops.{_kind.__name__}",
+        serialize_auxdata=lambda max_size: json.dumps(max_size).encode(),
+        deserialize_auxdata=_read_max_size,
+    )
 
 
 def export_checks() -> tuple[DisabledSafetyCheck, ...]:

@@ -62,8 +62,8 @@ ROUGH: _Table = {
     "select_n": lambda which, *cases: np.where(which, cases[-1], cases[0]),
     "reduce_sum": lambda x, axes, **_: x.sum(tuple(axes)),
 }
-# These give another result in each call, or on each platform.
-_VARYING = "rng_uniform", "platform_index"
+# These give another result in each call, on each platform, or at each size.
+_VARYING = "rng_uniform", "platform_index", "dim_as_value"
 
 
 def fits_numpy(atom: Atom) -> bool:

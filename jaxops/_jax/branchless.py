@@ -1,11 +1,13 @@
 """Patches JAX's functions that branch on a size in Python, so that one trace holds at every size.
 
 Otherwise a sample of `ragged.vmap` could be too short for a slice, a reflecting padding or a
-`linspace`. On any other sizes, JAX's own functions run.
+`linspace`, and a `fori_loop` along it would have no gradient. On any other sizes, JAX's own
+functions run.
 """
 
 import functools
 import inspect
+import numbers
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -82,12 +84,39 @@ def _linspace(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return jax.lax.slice_in_dim(points, 0, count, axis=given.get("axis", 0))
 
 
+def _while_loop(original: Callable[..., Any], goes_on: Any, step: Any, start: Any) -> Any:
+    """`fori_loop` is a scan, and so has a gradient, only if its bounds are numbers."""
+    if goes_on is not _FORI_CONDITION.get() or not any(map(is_ours, start[:2])):
+        return original(goes_on, step, start)
+    first, stop, carry = start
+    if not all(is_ours(bound) or isinstance(bound, numbers.Integral) for bound in (first, stop)):
+        return original(goes_on, step, start)
+
+    def counted(state: Any, _: None) -> tuple[Any, None]:
+        return step((state[0], stop, state[1]))[::2], None
+
+    return jax.lax.scan(counted, (first, carry), length=max_dim(stop - first, 0))[0][1]
+
+
+def _scan_length(original: Callable[..., Size], xs: Any, types: Any, length: Size) -> Size:
+    """JAX takes a symbolic length from the arrays, but not as an argument."""
+    if not is_ours(length):
+        return original(xs, types, length)
+    if xs and (found := original(xs, types, None)) != length:
+        raise ValueError(f"scan got a length of {length}, but arrays of length {found}.")
+    return length
+
+
+_LOOPS = "jax._src.lax.control_flow.loops"
+_FORI_CONDITION = Private(_LOOPS, "_fori_cond_fun", "Lifting fori_loop")
 _PADDING = "jax._src.numpy.lax_numpy"
 PATCHES: dict[Private, Callable[..., Any]] = {
     Private(_PADDING, "_pad_symmetric_or_reflect", "Lifting a reflecting pad"): _pad,
     Private(_PADDING, "_pad_wrap", "Lifting a wrapping pad"): _pad,
     Private("jax._src.core", "canonicalize_slice", "Lifting a slice at a computed index"): _slice,
     Private("jax._src.numpy.array_creation", "_linspace", "Lifting linspace"): _linspace,
+    Private(_LOOPS, "while_loop", "Lifting fori_loop"): _while_loop,
+    Private(_LOOPS, "_infer_scan_length", "Lifting a scan with a length"): _scan_length,
 }
 
 

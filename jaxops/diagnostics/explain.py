@@ -84,6 +84,8 @@ class _Explainer:
         implementation = params.pop("implementation")
         if reason := why_xla_is_preferred(declaration, self.platform, implementation, params):
             return {"reason": reason}
+        if view := params.get("view"):
+            return {"reason": view.reason}
         if declaration.attributes is None:
             return {"reason": "XLA fuses this step, so it has no kernel"}
         if reason := why_not_native(declaration, self.platform, dtype):

@@ -1,13 +1,15 @@
 """`freeze`: a model for inference, traced once for each kind of input."""
 
+import contextlib
+import contextvars
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
 
 from jaxops._graph.tagging import tagged
-from jaxops._jax.core import Tracer
+from jaxops._jax.core import Tracer, jaxpr_as_fun
 from jaxops._jax.tracing import is_eager, jit_settings
 from jaxops.dropin import lowering
 from jaxops.dropin.freezing.program import FrozenProgram, frozen_p
@@ -15,6 +17,18 @@ from jaxops.dropin.freezing.store import Store
 from jaxops.dropin.isolation import updates
 from jaxops.dropin.isolation.objects import Opaque
 from jaxops.dropin.isolation.snapshot import Snapshot, owned
+
+_is_thawed = contextvars.ContextVar("is_thawed", default=False)
+
+
+@contextlib.contextmanager
+def thawed() -> Iterator[None]:
+    """Frozen functions show their equations, for a transformation that has to see them."""
+    token = _is_thawed.set(True)
+    try:
+        yield
+    finally:
+        _is_thawed.reset(token)
 
 
 def _is_static(leaf: Any) -> bool:
@@ -74,11 +88,14 @@ class Frozen(Opaque):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
+        inputs = (leaf for leaf in leaves if not _is_static(leaf))
+        if _is_thawed.get():
+            program, result_structure = self._trace(structure, tuple(map(_kind, leaves)))
+            return result_structure.unflatten(jaxpr_as_fun(program.traced)(*inputs))
         key = structure, tuple(map(_signature, leaves)), jit_settings()
         if (found := self._by_signature.get(key)) is None:
             found = self._by_signature[key] = self._program(structure, leaves)
         program, result_structure = found
-        inputs = (leaf for leaf in leaves if not _is_static(leaf))
         results = program.run(*inputs) if is_eager() else frozen_p.bind(*inputs, program=program)
         return result_structure.unflatten(results)
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from jaxops._core.programs import ScoreLoop, Strided
-from jaxops._framework.declaration import WHOLE
+from jaxops._framework.declaration import WHOLE, Roles
 from jaxops._framework.factory import declare
 from jaxops.reference import score_loop as reference
 
@@ -18,14 +18,27 @@ def _flat(arrays: Sequence[Strided]) -> list[int]:
 
 
 def _results(*_: object, loop: ScoreLoop) -> list[tuple[int, ...]]:
-    return [(math.prod(size for size, _ in loop.axes_of(result)),) for result in loop.results]
+    return [
+        (a.capacity * a.pitch or math.prod(size for size, _ in loop.axes_of(a)),)
+        for a in loop.results
+    ]
+
+
+def _roles(loop: ScoreLoop) -> Roles:
+    lengths = 0 if loop.samples is None else 2
+    return [WHOLE] * (len(loop.operands) + lengths), [WHOLE] * len(loop.results)
+
+
+def _ragged(loop: ScoreLoop) -> dict[str, Sequence[int]]:
+    packed = [array.packing for array in (*loop.operands, *loop.results)]
+    return {} if loop.samples is None else {"samples": loop.samples, "packed": packed}
 
 
 score_loop_p = declare(
     name="score_loop",
     op="attention",
     results=_results,
-    roles=lambda loop: ([WHOLE] * len(loop.operands), [WHOLE] * len(loop.results)),
+    roles=_roles,
     twin=reference.forward,
     has_ensemble=False,
     attributes=lambda loop: {
@@ -35,5 +48,6 @@ score_loop_p = declare(
         "operands": _flat(loop.operands),
         "results": _flat(loop.results),
         "multiplies": loop.multiplies,
+        **_ragged(loop),
     },
 )

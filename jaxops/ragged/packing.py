@@ -28,7 +28,7 @@ class _Field:
     is_label: bool = True
 
     def pixels(self, array: np.ndarray) -> int:
-        return math.prod(array.shape[:-1]) if self.max_size else 0
+        return math.prod(array.shape[: len(self.max_size)]) if self.max_size else 0
 
     def checked(self, index: int, given: object) -> np.ndarray:
         array, rank = np.asarray(given), len(self.max_size)
@@ -42,7 +42,7 @@ class _Field:
             array = array.astype(int)
         if self.is_label and array.ndim == rank:
             array = array[..., None]
-        if array.ndim != rank + 1:
+        if array.ndim != rank + 1 and (array.ndim, rank) != (1, 1):
             raise ValueError(f"{named}; for max_size={self.max_size} it must be {LAYOUTS[rank]}.")
         if any(n > limit for n, limit in zip(array.shape, self.max_size, strict=False)):
             bound = "ragged_labels" if self.is_label else "max_size"
@@ -118,7 +118,7 @@ class _Packer:
     def _fields(self, images: list[Any], labels: list[Any], structure: Any) -> list[_Field]:
         if not images:
             raise ValueError(f"{_OP}: example 0 has no image; put it before the label.")
-        bound = _bound("max_size", self.max_size, np.ndim(images[0][1]) - 1)
+        bound = _bound("max_size", self.max_size, np.ndim(images[0][1]) - 1 or 1)
         key = jax.tree_util.keystr
         fields = [_Field(f"image #{key(path)}", bound, self.capacity, False) for path, _ in images]
         settings = self._label_settings(structure.children()[1])

@@ -88,4 +88,4 @@ def shard(x: LoDTensor, shards: int, *, capacity: int | None = None) -> tuple[Lo
             part[end - areas[image] : end] = rows[starts[image] : starts[image] + areas[image]]
     leaves = jax.device_put((data, *(size[hands] for size in sizes)))
     index = np.where(hands < x.batch_size, hands, -1).astype(np.int32)
-    return LoDTensor.tree_unflatten(x.max_size, leaves), jax.device_put(index)
+    return x.tree_unflatten(x.max_size, leaves), jax.device_put(index)

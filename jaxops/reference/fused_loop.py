@@ -50,21 +50,29 @@ def run_program(
     operands: Sequence[jax.Array],
     shape: tuple[int, ...],
     results: Sequence[tuple[int, int]],
+    real: jax.Array | bool = True,
 ) -> list[jax.Array]:
-    """The outputs, summed along the columns where `results` has one, but not yet along the rows."""
+    """The outputs, summed along the columns where `results` has one, but not yet along the rows.
+
+    Only the `real` values count, and the outputs are 0 at the others.
+    """
     constants = np.array(program.constants, np.int32).view(np.float32)
     values = [jnp.broadcast_to(value, shape) for value in (*operands, *constants)]
     reduced = {}
     for operation, inputs in program.steps:
-        value = _FUNCTIONS[operation](*(values[i] for i in inputs)).astype(jnp.float32)
+        given = [values[i] for i in inputs]
         if operation in REDUCTIONS:
-            reduced[len(values)] = value
+            given = [jnp.where(real, given[0], 0 if operation == Operation.ROW_SUM else -jnp.inf)]
+        value = _FUNCTIONS[operation](*given).astype(jnp.float32)
+        if operation in REDUCTIONS:
+            reduced[len(values)] = jnp.where(jnp.broadcast_to(real, shape)[..., :1], value, 0)
         values.append(jnp.broadcast_to(value, shape))
 
     def output(value: int, kept: tuple[int, int]) -> jax.Array:
         if value in reduced and kept == (shape[-2], 1):
             return reduced[value]
-        return values[value].sum(-1, keepdims=True) if kept[1] == 1 else values[value]
+        y = jnp.where(real, values[value], 0)
+        return y.sum(-1, keepdims=True) if kept[1] == 1 else y
 
     return list(map(output, program.outputs, results))
 

@@ -11,6 +11,11 @@
 // offset, its lines' width, a stride for each axis of `size`, and the stride along a line. An array
 // that is no matrix has lines of width 1. A result is summed along an axis whose stride is 0.
 // `multiplies` says which results are products.
+//
+// A ragged loop has `samples`, the strides from the batch's axes to a sample's number, and two last
+// operands with each sample's real rows and columns. It runs over those alone, and its results are
+// 0 elsewhere. For the other operands and then the results, `packed` says which hold only the real
+// rows (1) or columns (2). Their layouts are those of (samples, rows or columns, the rest).
 #pragma once
 
 #include "ffi/common/calls/loop_program.h"
@@ -18,11 +23,23 @@
 namespace jaxops {
 
 struct ScoreLoopCall {
+  enum Packing { kWhole, kRealRows, kRealColumns };
+
   struct Array {
     const Tensor* tensor;
     int64_t offset, width;
     Shape batch_strides;
     int64_t row_stride, column_stride, stride;
+    Packing packing;
+
+    // Of a packed array: the values that it has for each row or column.
+    int64_t pitch() const { return packing == kRealRows ? row_stride : column_stride; }
+  };
+
+  // One position of the batch.
+  struct Slice {
+    int64_t index, rows, columns;
+    int64_t rows_left_out = 0, columns_left_out = 0;  // of packed arrays, by the earlier samples
   };
 
   // The two matrices whose product is an input.
@@ -46,13 +63,27 @@ struct ScoreLoopCall {
   std::vector<Array> reads;
   std::vector<Result> results;
   LoopProgram program;
+  // Of a ragged loop.
+  const Tensor *real_rows = nullptr, *real_columns = nullptr;
+  int64_t samples = 1;
+  // The most rows and columns, over all samples, for which every packed array has room.
+  int64_t row_capacity = kMaxExtent, column_capacity = kMaxExtent;
 
   explicit ScoreLoopCall(const Call& call) : size_(call.attributes.integers("size", -1, 1)) {
     require(size_.rank() >= 2 && !call.results.empty(), "the call needs rows, columns and results");
     batch = size_.first(size_.rank() - 2), rows = size_.dim(-2), columns = size_.dim(-1);
     size_.elements();
-    const std::vector<Array> operands = describe(call.operands, call, "operands");
-    const std::vector<Array> made = describe(call.results, call, "results");
+    const int64_t lengths = call.attributes.has("samples") ? 2 : 0;
+    const int64_t given = int64_t(call.operands.size()) - lengths;
+    require(given >= 0, "the call has too few operands");
+    if (lengths) decode_samples(call);
+    const int64_t arrays = given + int64_t(call.results.size());
+    const int64_t* const packed =
+        lengths ? &*call.attributes.integers("packed", arrays, 0).begin() : nullptr;
+    const std::vector<Array> operands =
+        describe(call.operands.data(), given, call, "operands", packed);
+    const std::vector<Array> made = describe(call.results.data(), arrays - given, call, "results",
+                                             packed ? packed + given : nullptr);
     const Shape& multiplies = call.attributes.integers("multiplies", int64_t(made.size()), 0);
     const int64_t factors =
         int64_t(made.size()) - std::count(multiplies.begin(), multiplies.end(), 0);
@@ -86,31 +117,79 @@ struct ScoreLoopCall {
     }
   }
 
-  // Where an array's part for one position of the batch starts.
-  int64_t offset_of(const Array& array, int64_t slice) const {
-    int64_t offset = array.offset;
-    for (int64_t axis = batch.rank(); axis-- > 0; slice /= batch[axis])
-      offset += slice % batch[axis] * array.batch_strides[axis];
-    return offset;
+  int64_t sample_of(int64_t slice) const { return along_batch(sample_strides_, slice); }
+
+  // Where an array's part for a slice starts.
+  int64_t offset_of(const Array& array, const Slice& slice) const {
+    const int64_t left_out = array.packing == kRealRows ? slice.rows_left_out
+                             : array.packing            ? slice.columns_left_out
+                                                        : 0;
+    return array.offset + along_batch(array.batch_strides, slice.index) - left_out * array.pitch();
   }
 
  private:
-  std::vector<Array> describe(const std::vector<Tensor>& tensors, const Call& call,
-                              const char* name) const {
+  int64_t along_batch(const Shape& strides, int64_t slice) const {
+    int64_t offset = 0;
+    for (int64_t axis = batch.rank(); axis-- > 0; slice /= batch[axis])
+      offset += slice % batch[axis] * strides[axis];
+    return offset;
+  }
+
+  void decode_samples(const Call& call) {
+    real_columns = &call.operands.back(), real_rows = real_columns - 1;
+    samples = real_rows->shape.elements();
+    for (const Tensor* lengths : {real_rows, real_columns}) {
+      require(lengths->type == DataType::kInt32 && lengths->shape.elements() == samples,
+              "the real rows and columns must be int32, with one of each for each sample");
+    }
+    sample_strides_ = call.attributes.integers("samples", batch.rank(), 0);
+    int64_t room = samples;
+    for (int64_t axis = 0; axis < batch.rank() && room > 0; ++axis)
+      room -= (batch[axis] - 1) * sample_strides_[axis];
+    require(room > 0, "the strides ", sample_strides_, " lead past the ", samples, " samples");
+  }
+
+  // What the array would hold if it were not packed.
+  int64_t elements_of(const Array& array) const {
+    if (!array.packing) return array.tensor->shape.elements();
+    return checked_product(samples, array.packing == kRealRows ? rows : columns, array.pitch());
+  }
+
+  // All that a packed array has for a row, or for a column, lies within one pitch.
+  void check_packed(const Array& array) {
+    const bool by_row = array.packing == kRealRows;
+    const int64_t pitch = array.pitch(), each = checked_product(by_row ? rows : columns, pitch);
+    bool fits = pitch > 0 && !(by_row ? array.column_stride : array.row_stride);
+    int64_t reach = array.offset + (array.width - 1) * array.stride;
+    for (int64_t axis = 0; axis < batch.rank(); ++axis) {
+      const int64_t stride = array.batch_strides[axis], step = sample_strides_[axis];
+      fits &= !step || stride == checked_product(step, each);
+      reach += step ? 0 : (batch[axis] - 1) * stride;
+    }
+    require(fits && reach < pitch, "a packed array must be (rows or columns, the rest)");
+    int64_t& capacity = by_row ? row_capacity : column_capacity;
+    capacity = std::min(capacity, array.tensor->shape.elements() / pitch);
+  }
+
+  std::vector<Array> describe(const Tensor* tensors, int64_t count, const Call& call,
+                              const char* name, const int64_t* packed) {
     const int64_t each = size_.rank() + 3;
-    auto at = call.attributes.integers(name, each * int64_t(tensors.size()), 0).begin();
+    auto at = call.attributes.integers(name, each * count, 0).begin();
     std::vector<Array> arrays;
-    for (const Tensor& tensor : tensors) {
+    for (int64_t i = 0; i < count; ++i, at += each) {
+      const Tensor& tensor = tensors[i];
       require(tensor.type == DataType::kFloat32 || tensor.type == DataType::kBool, "one of the ",
               name, " is ", tensor.type, "; it must be float32 or bool");
+      require(!packed || packed[i] <= kRealColumns, "each entry of packed must be 0, 1 or 2");
       const auto end = at + each;
-      arrays.push_back({&tensor, at[0], at[1], Shape(at + 2, end - 3), end[-3], end[-2], end[-1]});
-      int64_t room = tensor.shape.elements() - at[0];
+      arrays.push_back({&tensor, at[0], at[1], Shape(at + 2, end - 3), end[-3], end[-2], end[-1],
+                        packed ? Packing(packed[i]) : kWhole});
+      int64_t room = elements_of(arrays.back()) - at[0];
       for (int64_t axis = 0; axis <= size_.rank() && room > 0; ++axis)
         room -= ((axis < size_.rank() ? size_[axis] : at[1]) - 1) * at[2 + axis];
       require(at[1] > 0 && end[-1] > 0 && room > 0, "the layout ", Shape(at, end),
               " of one of the ", name, " does not fit its shape, ", tensor.shape);
-      at = end;
+      if (arrays.back().packing) check_packed(arrays.back());
     }
     return arrays;
   }
@@ -142,11 +221,11 @@ struct ScoreLoopCall {
     std::sort(axes.begin(), axes.end());
     int64_t covered = 1;
     for (const auto& [stride, size] : axes) covered = stride == covered ? covered * size : 0;
-    require(result.tensor->type == DataType::kFloat32 && covered == result.tensor->shape.elements(),
+    require(result.tensor->type == DataType::kFloat32 && covered == elements_of(result),
             "a result must be float32, and its strides must cover it once");
   }
 
-  Shape size_;
+  Shape size_, sample_strides_;
 };
 
 }  // namespace jaxops

@@ -8,16 +8,15 @@ import collections
 from collections.abc import Container, Iterator, Sequence
 
 from jaxops._core.programs import MAX_VALUES, REDUCTIONS, Operation
-from jaxops._graph import moves
 from jaxops._graph.atoms import variables
 from jaxops._graph.function import Function
-from jaxops._graph.rewriting import Declined, Match, Replacement, require
+from jaxops._graph.rewriting import Declined, Match, Pass, Replacement, require
 from jaxops._jax.core import Atom, JaxprEqn, Var
-from jaxops.dropin.attention import loop, placing
+from jaxops.dropin.attention import loop, placing, ragged
 from jaxops.dropin.attention.choice import ATTENTION, regions_of
 from jaxops.dropin.attention.products import Array, Sink
 from jaxops.dropin.attention.program import Translation
-from jaxops.dropin.attention.region import Region
+from jaxops.dropin.attention.region import Region, move_of
 from jaxops.dropin.fusion.nodes import Node, ancestors, program_of
 
 
@@ -34,7 +33,7 @@ def _stored(region: Region) -> Iterator[Sink]:
     for variable in reversed(region.views):
         if variable in wanted or any(is_outside(variable, u) for u in function.users_of(variable)):
             maker = function.producers[variable]
-            if moves.view_of(maker) is not None:
+            if move_of(maker) is not None:
                 wanted.add(maker.invars[0])
             else:
                 yield Sink(variable, Array(variable, region.views[variable]))
@@ -60,7 +59,11 @@ def _stages(function: Function, regions: Sequence[Region]) -> dict[Var, int]:
 
 
 def _loop(
-    region: Region, translation: Translation, sinks: Sequence[Sink], written: Container[Var]
+    region: Region,
+    translation: Translation,
+    sinks: Sequence[Sink],
+    written: Container[Var],
+    lengths: ragged.Lengths | None,
 ) -> Replacement:
     function, space = region.function, region.space
 
@@ -75,7 +78,8 @@ def _loop(
         return translation.nodes.reduction(Operation.ROW_MAX, node, space.columns)
 
     def placed(matrix: Array) -> Array:
-        return placing.as_made(function, matrix, space, written)
+        made = placing.as_made(function, matrix, space, written)
+        return ragged.before_padding(function, made, space, lengths) if lengths else made
 
     outputs = list(map(output, sinks))
     nodes = ancestors(outputs)
@@ -89,34 +93,48 @@ def _loop(
         [placed(matrix) for v in sources for matrix in region.sources[v]],
         [translation.reads[node] for node in reads],
         [sink._replace(factor=sink.factor and placed(sink.factor)) for sink in sinks],
+        lengths,
     )
     results = list(variables(sink.result.atom for sink in sinks))
     return Match(function, function.producers[results[0]]).replace(call, *operands, results=results)
 
 
-def _by_stage(region: Region, stages: dict[Var, int]) -> list[list[Sink]]:
+def _by_stage(
+    region: Region, stages: dict[Var, int], lengths: ragged.Lengths | None
+) -> list[list[Sink]]:
     """With each product's result after the transposes that follow it."""
     groups = collections.defaultdict(list)
     for sink in (*region.sinks.values(), *_stored(region)):
         (made,) = variables([sink.result.atom])
         if sink.factor:
-            sink = sink._replace(result=placing.as_used(region.function, sink.result, region.space))
+            used = placing.as_used(region.function, sink.result, region.space)
+            if lengths:
+                used = ragged.after_padding(region.function, used, region.space, lengths)
+            sink = sink._replace(result=used)
         groups[stages[made]].append(sink)
     return list(groups.values())
 
 
-def fuse_scores(function: Function) -> Function:
-    if not (regions := list(regions_of(function))):
+def _fuse(function: Function) -> Function:
+    regions = {}
+    for region in regions_of(function):
+        try:
+            regions[region] = ragged.lengths_of(region)
+        except Declined as reason:
+            function.decline(ATTENTION, region.equations[0], str(reason))
+    if not regions:
         return function
-    stages = _stages(function, regions)
-    loops = {region: _by_stage(region, stages) for region in regions}
+    stages = _stages(function, list(regions))
+    loops = {region: _by_stage(region, stages, lengths) for region, lengths in regions.items()}
     sinks = (sink for groups in loops.values() for group in groups for sink in group)
     written = set(variables(sink.result.atom for sink in sinks))
     replacements, gone = list[Replacement](), set[JaxprEqn]()
     for region, groups in loops.items():
         translation = Translation(region, written)
         try:
-            replacements += [_loop(region, translation, group, written) for group in groups]
+            replacements += [
+                _loop(region, translation, g, written, regions[region]) for g in groups
+            ]
             gone.update(function.producers[source] for source in region.sources)
         except Declined as reason:
             function.decline(ATTENTION, region.equations[0], str(reason))
@@ -124,3 +142,9 @@ def fuse_scores(function: Function) -> Function:
     # Computed a second way, a score might not equal its row's maximum.
     assert gone.isdisjoint(function.equations), "scores are made outside their loop too"
     return function
+
+
+def fuse_scores(function: Function) -> Function:
+    function = _fuse(function)
+    masked = Pass(ragged.fill_as_select)(function)
+    return function if masked is function else _fuse(masked)

@@ -22,6 +22,7 @@ from jaxops._jax.core import Atom, type_of
 from jaxops.dropin.attention import placing
 from jaxops.dropin.attention.products import Array, Sink, Space, is_constant
 from jaxops.dropin.attention.program import Positions
+from jaxops.dropin.attention.ragged import Lengths
 from jaxops.primitives.score_loop import score_loop_p
 
 _TANGLED = "its arrays split the scores' axes in ways that do not fit together"
@@ -40,11 +41,15 @@ class _Result(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ScoreCall:
-    """A function from the arrays that the loop reads to the variables that it makes."""
+    """A function from the arrays that the loop reads to the variables that it makes.
+
+    `is_ragged` says whether the rows and the columns are. Their lengths are then the last inputs.
+    """
 
     loop: ScoreLoop
     operands: tuple[_Operand, ...]
     results: tuple[_Result, ...]
+    is_ragged: tuple[bool, ...]
 
     def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
         given = iter(inputs)
@@ -58,7 +63,9 @@ class ScoreCall:
             finished = views.identity(flat.size) if how.finished is None else how.finished
             return views.scatter_sum(flat, finished, how.shape).astype(how.dtype)
 
-        operands = (array.reshape(array.shape or 1) for array in map(operand, self.operands))
+        operands = [array.reshape(array.shape or 1) for array in map(operand, self.operands)]
+        for is_ragged, size in zip(self.is_ragged, self.loop.size[-2:], strict=False):
+            operands.append(next(given) if is_ragged else jnp.full_like(inputs[-1], size))
         made = score_loop_p.bind(*operands, loop=self.loop, implementation=None)
         return list(map(result, made, self.results))
 
@@ -79,6 +86,10 @@ class _Axes:
         self._space, self.bounds = space, [*batch, (space.columns, each), (1, space.columns)]
         self.size = tuple(high // low for low, high in self.bounds)
 
+    def batch_strides(self, view: View) -> tuple[int, ...]:
+        parts = (views.between(view, *bounds) for bounds in self.bounds[:-2])
+        return tuple(part[-1][1] if part else 0 for part in parts)
+
     def layout(self, array: Array, is_matrix: bool, keeps: int = 0) -> tuple[Strided, View | None]:
         """With the view of a dense copy, if the kernel needs one. That has the first `keeps` axes
         even if the array does not.
@@ -89,7 +100,8 @@ class _Axes:
         parts = [part or () for part in found]
         if not keeps and placing.is_in_reach(array, self._space, is_matrix):
             strides = tuple(part[-1][1] if part else 0 for part in parts)
-            return Strided(array.offset, array.width, strides, (array.line or [(1, 1)])[0][1]), None
+            along_line = (array.line or [(1, 1)])[0][1]
+            return Strided(array.offset, array.width, strides, along_line, array.capacity), None
         kept = [() if i >= keeps and is_constant(part) else part for i, part in enumerate(parts)]
         dense = views.strides_of([*map(views.size_of, kept), array.width])
         strides = tuple(stride if part else 0 for stride, part in zip(dense, kept, strict=False))
@@ -103,11 +115,13 @@ def emit(
     sources: Sequence[Array],
     reads: Sequence[Array],
     sinks: Sequence[Sink],
+    lengths: Lengths | None,
 ) -> tuple[ScoreCall, list[Atom]]:
     """The call and its inputs. `sources` has two matrices for each product."""
     factors = [sink.factor for sink in sinks if sink.factor]
     arrays, results = [*sources, *reads, *factors], [sink.result for sink in sinks]
-    axes = _Axes(space, [*arrays, *results], results)
+    samples = [Array(results[0].atom, lengths.samples)] if lengths else []
+    axes = _Axes(space, [*arrays, *results, *samples], results)
     are_matrices = [True] * len(sources) + [False] * len(reads) + [True] * len(factors)
     operands = list(map(axes.layout, arrays, are_matrices))
 
@@ -126,6 +140,7 @@ def emit(
         tuple(layout for layout, _ in operands),
         tuple(layout for layout, _ in written),
         tuple(sink.factor is not None for sink in sinks),
+        axes.batch_strides(lengths.samples) if lengths else None,
     )
     numbers = (n for a in (*loop.operands, *loop.results) for n in (a.offset, a.stride, *a.strides))
     require(max(*numbers, *loop.size) <= checks.MAX_EXTENT, "one of its arrays is too large")
@@ -134,6 +149,7 @@ def emit(
         is_iota = isinstance(array, Positions)
         return is_iota * math.prod(size for size, stride in array.view if stride)
 
+    real = (lengths.rows, lengths.columns) if lengths else ()
     how = ScoreCall(
         loop,
         tuple(
@@ -143,5 +159,7 @@ def emit(
             _Result(type_of(result.atom).shape, type_of(result.atom).dtype, finished)
             for result, (_, finished) in zip(results, written, strict=True)
         ),
+        tuple(each is not None for each in real),
     )
-    return how, [array.atom for array in arrays if not isinstance(array, Positions)]
+    inputs = [array.atom for array in arrays if not isinstance(array, Positions)]
+    return how, inputs + [each for each in real if each is not None]

@@ -45,12 +45,16 @@ def is_constant(digits: View | None) -> bool:
 
 
 class Array(NamedTuple):
-    """For each score, a matrix has a whole `line` of values, and any other array has one."""
+    """For each score, a matrix has a whole `line` of values, and any other array has one.
+
+    With a `capacity`, `atom` holds only the real rows of the padded array that `view` is into.
+    """
 
     atom: Atom
     view: View
     line: View = ()
     offset: int = 0
+    capacity: int = 0
 
     @property
     def width(self) -> int:

@@ -16,7 +16,7 @@ from jaxops._graph.atoms import arrays_of, is_static, scalar
 from jaxops._graph.views import View
 from jaxops._jax.core import Atom, JaxprEqn, Literal, Var, type_of
 from jaxops.dropin.attention.products import Array
-from jaxops.dropin.attention.region import Region, operand_views
+from jaxops.dropin.attention.region import Region, move_of, operand_views
 from jaxops.dropin.fusion import elementwise, rows, simplify
 from jaxops.dropin.fusion.nodes import Node, Nodes
 
@@ -60,7 +60,7 @@ class Translation:
                 self.of[atom]
                 if isinstance(atom, Var) and atom in region.views
                 else self._other(atom, views.compose(view, to) or ())
-                for atom, to in zip(equation.invars, onwards, strict=True)
+                for atom, to in zip(equation.invars, onwards, strict=False)
             ]
             by_row = (self.of[v] for v in self.of if not region.is_full(v))
             if (
@@ -75,7 +75,7 @@ class Translation:
                 self.of[variable] = self._step(equation, inputs)
 
     def _step(self, equation: JaxprEqn, inputs: list[Node]) -> Node:
-        if moves.view_of(equation) is not None:
+        if move_of(equation) is not None:
             return inputs[0]
         node = simplify.step_of(self.nodes, equation, inputs, self._function)
         is_from_integers = jnp.issubdtype(type_of(equation.invars[0]).dtype, jnp.integer)

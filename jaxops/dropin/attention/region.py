@@ -15,6 +15,7 @@ from jaxops._jax.core import Atom, JaxprEqn, Var, type_of
 from jaxops.dropin.attention.products import Array, Sink, Source, Space, as_sink, as_source
 from jaxops.dropin.fusion import elementwise, rows
 from jaxops.dropin.rules import products
+from jaxops.primitives.padded_view import fill_padding_p
 
 # Each loop computes its sources again, so scores that pass from layer to layer are stored.
 _MOST_SOURCES = 4
@@ -34,14 +35,21 @@ def is_product(equation: JaxprEqn) -> bool:
 
 
 def _has_loop_types(equation: JaxprEqn) -> bool:
-    arrays = arrays_of(equation)
+    arrays = equation.outvars if equation.primitive is fill_padding_p else arrays_of(equation)
     is_plain = len(equation.outvars) == 1 and not equation.effects and is_static(*arrays)
     return is_plain and all(type_of(atom).dtype in elementwise.TYPES for atom in arrays)
 
 
+def move_of(equation: JaxprEqn) -> View | None:
+    """To a loop that leaves the padding out, filling it is a move too; see `ragged.py`."""
+    if equation.primitive is fill_padding_p:
+        return views.identity(type_of(equation.outvars[0]).size)
+    return moves.view_of(equation)
+
+
 def operand_views(equation: JaxprEqn) -> list[View] | None:
     """From the result's index to each operand's, for a move or an elementwise equation."""
-    if (move := moves.view_of(equation)) is not None:
+    if (move := move_of(equation)) is not None:
         return [move]
     if not elementwise.is_elementwise(equation):
         return None
@@ -104,7 +112,7 @@ class Region:
             if maker.primitive.name == "dot_general":
                 yield maker, view
             elif _has_loop_types(maker) and (onwards := operand_views(maker)):
-                for operand, own in zip(maker.invars, onwards, strict=True):
+                for operand, own in zip(maker.invars, onwards, strict=False):
                     if self.is_full(operand) and (composed := views.compose(view, own)):
                         waiting.append((operand, composed))
 
@@ -124,7 +132,7 @@ class Region:
 
     def _take_elementwise(self, equation: JaxprEqn, onwards: list[View]) -> bool:
         """Says whether it found another source, such as the gradient of the weights."""
-        pairs = list(zip(equation.invars, onwards, strict=True))
+        pairs = list(zip(equation.invars, onwards, strict=False))
         own = [(atom, to) for atom, to in pairs if isinstance(atom, Var) and atom in self.views]
         view = self._result_view(*max(own, key=lambda pair: type_of(pair[0]).size))
         if view is None or any(views.compose(view, to) is None for to in onwards):
@@ -132,7 +140,7 @@ class Region:
         if any(views.compose(view, to) != self.views[atom] for atom, to in own):
             return False
         self.views[equation.outvars[0]] = view
-        others = (atom for atom in variables(equation.invars) if self.is_full(atom))
+        others = (atom for atom, _ in pairs if isinstance(atom, Var) and self.is_full(atom))
         return any(
             self._add_source(*found) for atom in others for found in self._behind(atom, view)
         )

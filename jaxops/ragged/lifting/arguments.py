@@ -55,7 +55,7 @@ class BatchArguments:
             found = f"has {count} entries" if count is not None else f"is {leaf!r}"
             raise ValueError(
                 f"{OP}: {name} {found}, but x has {self.count} samples. Give an entry for each "
-                "sample, or let f close over what all samples share."
+                "sample, or an in_axes of None for what all samples share."
             )
         return leaf if isinstance(leaf, LoDTensor) else jnp.asarray(leaf)
 
@@ -64,7 +64,7 @@ class BatchArguments:
             return f"{self._units[symbol]}*{symbol}" if symbol in self._units else symbol
 
         return [
-            SampleType((*map(formula, self.symbols[i]), x.channels), jax.typeof(x.data))
+            SampleType((*map(formula, self.symbols[i]), *x.channel_shape), jax.typeof(x.data))
             if i in self.tensors
             else SampleType(x.shape[1:], jax.typeof(x))
             for i, x in enumerate(self.leaves)
@@ -89,13 +89,16 @@ class BatchArguments:
         sides, bounds = {}, dict[Shape, Bounds]()
         for i, x in self.tensors.items():
             own = Bounds(x.capacity, x.max_size, x.rank)
-            bounds.setdefault(trace.shapes[i][:-1], own)
+            bounds.setdefault(trace.shapes[i][: x.rank], own)
             for axis, symbol in enumerate(self.symbols[i]):
                 if symbol in trace.least:
                     sides[symbol] = Side(
                         i, own, axis, self._units.get(symbol, 1), trace.least[symbol]
                     )
-        return Capacities(self.count, sides, trace.function.axis_name, bounds, plain_divisions)
+        domain = self.domain().narrowed(trace.least)
+        return Capacities(
+            self.count, domain, sides, trace.function.axis_name, bounds, plain_divisions
+        )
 
     def _raise_if(self, broken: np.ndarray, i: int, problem: str) -> None:
         for sample in np.flatnonzero(broken)[:1]:
@@ -124,8 +127,8 @@ class BatchArguments:
             yield length < least, side.argument, problem
         for size in trace.windowed:
             yield symbols.evaluate(size, sides, xp) < 1, 0, "for which a layer comes out empty"
-        for i in self.tensors:
-            problem = f"but f needs {trace.shapes[i][:-1]} in terms of x's sides; resize it"
+        for i, x in self.tensors.items():
+            problem = f"but f needs {trace.shapes[i][: x.rank]} in terms of x's sides; resize it"
             for length, size in zip(sizes[i], trace.shapes[i], strict=False):
                 yield length != symbols.evaluate(size, sides, xp), i, problem
 

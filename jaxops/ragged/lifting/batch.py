@@ -35,11 +35,15 @@ class Value:
         has data of `(capacity, 1, 1, 3)`, and `(3,)` has `(B, 3)`.
       shape: its shape in one sample, where a size may be symbolic.
       varies: whether it differs between samples. If not, `data` is the array that they share.
+      is_padded: whether `data` is instead `(B, *extents)`, with each sample in the first corner of
+        an array of the largest size. If that does not vary, it has no B. See `padded.py`.
     """
 
     data: Any
     shape: Shape = dataclasses.field(metadata=_STATIC)
     varies: bool = dataclasses.field(default=True, metadata=_STATIC)
+    is_padded: bool = dataclasses.field(default=False, metadata=_STATIC)
+    has_zero_padding: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @classmethod
     def shared(cls, array: Any) -> Self:
@@ -127,6 +131,7 @@ class Batch:
     present: jax.Array
     in_rule: bool = False
     _grids: dict[Shape, Grid] = dataclasses.field(default_factory=dict)
+    _lengths: dict[Size, jax.Array] = dataclasses.field(default_factory=dict)
 
     def tree_flatten(self) -> tuple[Any, Any]:
         return (self.sides, self.present), (self.capacities, self.in_rule)
@@ -143,6 +148,12 @@ class Batch:
         """The value of a size in each sample, `(B,)`."""
         value = symbols.evaluate(size, self.sides, jnp)
         return jnp.broadcast_to(jnp.asarray(value, jnp.int32), self.present.shape)
+
+    def lengths(self, size: Size) -> jax.Array:
+        """As `size`, but `(1, B)`, and 0 in the empty samples."""
+        if size not in self._lengths:
+            self._lengths[size] = jnp.where(self.present, self.size(size), 0)[None]
+        return self._lengths[size]
 
     def grid(self, shape: Shape) -> Grid:
         key = self.capacities.representative(symbols.spatial_sizes(shape))

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Set
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,8 @@ from jaxops._core import checks
 from jaxops._core.parameters import Bounds
 from jaxops._graph.rewriting import require
 from jaxops._jax.core import JaxprEqn
-from jaxops.ragged.lifting import symbols
+from jaxops.ragged.lifting import envelope, formulas, symbols
+from jaxops.ragged.lifting.domain import Domain
 from jaxops.ragged.lifting.symbols import Shape, Size
 
 
@@ -46,17 +47,41 @@ class Capacities:
 
     Attributes:
       count: the number of samples.
+      domain: the sizes that a sample can have.
       bounds: for each tuple of symbolic sizes so far. Arrays of equal sizes share an entry, and so
         have their pixels in the same rows.
       plain_divisions: the divisions that are known not to come from `pmean`; see `pmean.py`.
     """
 
     count: int
+    domain: Domain
     sides: Mapping[str, Side]
     axis_name: Hashable | None
     bounds: dict[Shape, Bounds]
     plain_divisions: Set[JaxprEqn]
     _linear_bounds: dict[Size, _LinearBound] = dataclasses.field(default_factory=dict)
+    _most: dict[Size, int] = dataclasses.field(default_factory=dict)
+
+    def most(self, size: Size) -> int:
+        """A bound on a symbolic size in any sample. It is at least 1."""
+        if size not in self._most:
+            equal = next((n for known, n in self._most.items() if known == size), None)
+            self._most[size] = equal or max(envelope.most(size, self.domain), 1)
+        return self._most[size]
+
+    def extents(self, shape: Sequence[Size]) -> tuple[int, ...]:
+        """The shape of a sample when it is padded."""
+        return tuple(self.most(n) if symbols.is_symbolic(n) else n for n in shape)
+
+    def can_be_zero(self, size: Size) -> bool:
+        return bool(formulas.values(size, self.domain.least).min() < 1)
+
+    def is_paired(self, shape: Shape) -> bool:
+        """Whether it pairs positions with other positions, as attention's scores do."""
+        sizes = symbols.spatial_sizes(shape)
+        names = [name for size in sizes for name in symbols.names_in(size)]
+        arguments = {self.sides[name].argument for name in names}
+        return len(sizes) > 1 and (len(set(names)) < len(names) or len(arguments) > 1)
 
     def at_every_size(self, *sizes: Size) -> list[np.ndarray]:
         """Evaluates formulas in one and the same symbol at each value that it can have."""
@@ -100,15 +125,13 @@ class Capacities:
             return Bounds(self.count)
         sizes = self.representative(sizes)
         if sizes not in self.bounds:
-            lines = list(map(self._linear_bound, sizes))
-            sides = {line.side for line in lines}
-            is_bounded = len(sides) == len(lines) and len({side.argument for side in sides}) == 1
-            require(
-                is_bounded, f"sizes of {sizes} pair pixels with pixels, which no capacity bounds"
-            )
-            rows, limit = self._rows(lines), checks.MAX_EXTENT
+            if self.is_paired(sizes) or any(len(symbols.names_in(n)) > 1 for n in sizes):
+                rows = envelope.most_in_total(math.prod(sizes), self.domain, self.count)
+            else:
+                rows = self._rows(list(map(self._linear_bound, sizes)))
+            limit = checks.MAX_EXTENT
             require(rows <= limit, f"it needs {rows} rows, past {limit}; split the batch")
-            self.bounds[sizes] = Bounds(max(rows, 1), tuple(max(line.most, 1) for line in lines))
+            self.bounds[sizes] = Bounds(max(rows, 1), self.extents(sizes))
         return self.bounds[sizes]
 
 

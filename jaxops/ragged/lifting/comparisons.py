@@ -7,6 +7,7 @@ code or a library asks, and record each answer as a guard, as PyTorch's compiler
 import contextlib
 import dataclasses
 import functools
+import math
 import numbers
 import threading
 from collections.abc import Callable, Iterator
@@ -40,6 +41,7 @@ class Assumptions:
       is_equal: answers `==` for two sizes that are equal in the example, but not always. A trace
         can be lifted only if this says no.
       optimistic: whether to raise `least` when that simplifies `max(size, 0)` to `size`.
+      most: bounds a size from above, in any sample that the batch can hold.
       origin: gives the stack of the current comparison, for an error message.
       guards: each answer so far, with the origins of the comparisons that got it.
     """
@@ -48,6 +50,7 @@ class Assumptions:
     example: dict[str, int]
     is_equal: Callable[[Guard], bool] = lambda _: False
     optimistic: bool = False
+    most: Callable[[Size], float] = lambda _: math.inf
     origin: Callable[[], Any] = lambda: None
     guards: dict[Guard, list[Any]] = dataclasses.field(default_factory=dict)
 
@@ -87,7 +90,12 @@ def _ordered(relation: str) -> Callable[..., Any]:
         if known.is_open or guard in known.guards:
             return known.note(guard)
         answers = RELATIONS[relation](formulas.values(guard.difference, known.least), 0)
-        return guard.answer if np.all(answers == guard.answer) else original(left, right)
+        ahead = (
+            guard.difference if (relation[0] == "<") == guard.answer else f"-({guard.difference})"
+        )
+        allows_equal = RELATIONS[relation](0, 0) == guard.answer
+        is_certain = np.all(answers == guard.answer) or known.most(ahead) < allows_equal
+        return guard.answer if is_certain else original(left, right)
 
     return compare
 
@@ -120,6 +128,8 @@ def _extreme(sign: int) -> Callable[..., Any]:
         leads = formulas.values(lead, known.least)
         if (leads >= 0).all() or (leads <= 0).all():
             return formulas.simplified(left if (leads >= 0).all() else right, known.least)
+        if sign < 0 and not symbols.is_symbolic(right) and known.most(left) <= right:
+            return left  # so `table[:n]` has n rows, if the table is long enough for any sample
         return formulas.simplified(original(left, right), known.least)
 
     return choose

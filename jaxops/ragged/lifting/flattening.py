@@ -62,18 +62,7 @@ _ON_SCALARS: dict[str, Callable[..., Any]] = {
 
 
 def _concretized(value: Any, sides: Sides) -> Any:
-    """A parameter with its symbolic sizes replaced."""
-    if symbols.is_symbolic(value):
-        return int(symbols.evaluate(value, sides))
-    if isinstance(value, tuple | list):
-        entries = [_concretized(entry, sides) for entry in value]
-        return type(value)(*entries) if hasattr(value, "_fields") else tuple(entries)
-    if dataclasses.is_dataclass(value) and type(value).__module__.startswith("jaxops."):
-        fields = {
-            f.name: _concretized(getattr(value, f.name), sides) for f in dataclasses.fields(value)
-        }
-        return dataclasses.replace(value, **fields)  # type: ignore[type-var]
-    return value
+    return symbols.substituted(value, lambda size: symbols.evaluate(size, sides))
 
 
 def _key(value: Any) -> Hashable:

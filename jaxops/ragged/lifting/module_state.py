@@ -17,10 +17,10 @@ _FRAMEWORK_PATH = None, "a variable of the Linen, Haiku or Keras call around it"
 
 
 @dataclasses.dataclass(eq=False)
-class _Closure:
-    """Takes `f` along with the modules, so that whatever it closes over is copied with them."""
+class Shared:
+    """`f` or an unmapped argument. It goes with the modules, so what it holds is copied too."""
 
-    f: Callable[..., Any]
+    value: Any
 
 
 def _nnx() -> Any:
@@ -33,13 +33,13 @@ def _is_nnx(value: object) -> bool:
 
 
 def is_module(value: object) -> bool:
-    return isinstance(value, _Closure) or _is_nnx(value)
+    return isinstance(value, Shared) or _is_nnx(value)
 
 
-def as_argument(f: Callable[..., Any]) -> tuple[_Closure, Any]:
+def as_argument(f: Callable[..., Any]) -> tuple[Shared, Any]:
     """`f` as a leaf among the arguments, and the NNX module that it is or is a method of."""
     module = f.__self__ if inspect.ismethod(f) else f
-    return _Closure(f), module if _is_nnx(module) else None
+    return Shared(f), module if _is_nnx(module) else None
 
 
 def _variables(modules: list[Any]) -> dict[Any, Any]:

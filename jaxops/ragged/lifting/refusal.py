@@ -5,23 +5,20 @@ Frames and file names only word a message. They have no say in what is refused.
 
 import os
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxops._graph.atoms import equations_in
-from jaxops._jax.core import Jaxpr, JaxprEqn, type_of
-from jaxops.ragged.lifting import symbols
+from jaxops._jax.core import JaxprEqn, type_of
 from jaxops.ragged.lifting.guards import Guard
 from jaxops.ragged.lifting.symbols import Shape
 
-FLATTENS = "it flattens a sample, to a length that differs between samples"
 OP = "ragged.vmap"
 _UNKNOWN = "an unknown line"
-_LIBRARIES = (
-    *("jax", "jaxops", "numpy", "opt_einsum", "jaxtyping"),
-    *("flax", "equinox", "haiku", "keras", "optax", "chex", "einops"),
-)
+_CORE_LIBRARIES = "jax", "jaxops", "numpy", "opt_einsum", "jaxtyping"
+_LIBRARIES = *_CORE_LIBRARIES, "flax", "equinox", "haiku", "keras", "optax", "chex", "einops"
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
 _ANSWERERS = "refusal.py", "comparisons.py", "symbolic.py", "shape_poly.py"
 
 Frames = list[tuple[str, int]]  # files and line numbers, innermost first
@@ -42,13 +39,22 @@ def _folders(libraries: Iterable[str]) -> tuple[str, ...]:
     return tuple(os.path.dirname(module.__file__ or "") + os.sep for module in modules)
 
 
+def _is_in(file: str, libraries: Iterable[str]) -> bool:
+    return file.startswith((*_folders(libraries), "<frozen")) or file.endswith("contextlib.py")
+
+
 def _is_user_code(file: str) -> bool:
-    is_library = file.startswith((*_folders(_LIBRARIES), "<frozen"))
-    return not is_library and not file.endswith("contextlib.py")
+    return not _is_in(file, _LIBRARIES)
 
 
 def _user_line(frames: Frames) -> str:
-    return next((f"{file}:{line}" for file, line in frames if _is_user_code(file)), _UNKNOWN)
+    """The innermost line of the user's. If a model's library got to the cause, its line too."""
+    lines = [(file, f"{file}:{line}") for file, line in frames]
+    others = [(file, line) for file, line in lines if _is_user_code(file)]
+    own = next((line for file, line in others if not file.startswith(_INSTALLED)), None)
+    inner = next((line for file, line in lines if not _is_in(file, _CORE_LIBRARIES)), None)
+    own = own or next((line for _, line in others), _UNKNOWN)
+    return own if inner in (None, own) or own == _UNKNOWN else f"{own} (in {inner})"
 
 
 def _frames(origin: Any) -> Frames:
@@ -68,8 +74,8 @@ def refusal_of(equation: JaxprEqn, reason: str, caller: JaxprEqn | None = None) 
     name = equation.params["name"].lstrip("_") if name == "jit" else name
     message = (
         f"{OP}: cannot lift `{name}` from {before or 'nothing'} to {after} at {line}: {reason}. "
-        "Reduce each sample to a fixed size first, as a mean over space does, or run this part on "
-        "x.to_list()."
+        "Give the sample a fixed size first, with jax.image.resize or a mean over space, or run "
+        "this part outside f, on the batch's to_padded()."
     )
     if line != _UNKNOWN:
         return Refusal(message)
@@ -78,32 +84,19 @@ def refusal_of(equation: JaxprEqn, reason: str, caller: JaxprEqn | None = None) 
     return refusal
 
 
-def _summary(error: Exception) -> str:
+def line_of(error: Exception) -> str:
+    """If f is a library's own module, the user's line is the one that called it."""
+    return _user_line(_frames(error) + asking_frames())
+
+
+def summary(error: Exception) -> str:
     return next(iter(str(error).splitlines()), type(error).__name__)
 
 
-def of_error(jaxpr: Jaxpr, shape: Shape, error: Exception) -> Refusal:
-    """For an error at symbolic sizes. `jaxpr` goes as far as the function got."""
-    # A flattened sample traces well, and only the dense layer after it fails.
-    for equation in equations_in(jaxpr):
-        if equation.primitive.name == "reshape" and symbols.flattens(
-            type_of(equation.invars[0]).shape, type_of(equation.outvars[0]).shape
-        ):
-            return refusal_of(equation, FLATTENS)
-    refusal = Refusal(
-        f"{OP}: f fails at {_user_line(_frames(error))} on a sample of shape {shape}, whose sizes "
-        f"are not known while it is traced: {_summary(error)}\nf cannot branch on a size, or need "
-        "a fixed one. If it needs sizes that divide by a number, as a U-Net does, pass that as "
-        "multiple_of."
-    )
-    refusal.__cause__ = error
-    return refusal
-
-
-def of_sample(index: int, shape: Shape, error: Exception) -> ValueError:
+def of_sample(index: int, size: Shape, error: Exception) -> ValueError:
     return ValueError(
-        f"{OP}: sample {index} of x has size {shape[:-1]}, on which f fails at "
-        f"{_user_line(_frames(error))}: {_summary(error)}\nPad it, resize it or leave it out."
+        f"{OP}: sample {index} of x has size {size}, on which f fails at "
+        f"{line_of(error)}: {summary(error)}\nPad it, resize it or leave it out."
     )
 
 

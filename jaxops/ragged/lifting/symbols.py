@@ -1,8 +1,10 @@
 """Helpers for symbolic sizes: formulas in a sample's sides, as `jax.export` makes them."""
 
+import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -29,6 +31,28 @@ def spatial_sizes(shape: Shape) -> Shape:
 def pixel_shape(shape: Shape) -> tuple[int, ...]:
     """The shape of one pixel's part of an array: each symbolic size becomes 1."""
     return tuple(1 if is_symbolic(size) else size for size in shape)
+
+
+def fixed_runs(shape: Shape) -> list[int]:
+    """The number of values before, between and after the symbolic axes."""
+    cuts = [-1, *spatial_axes(shape), len(shape)]
+    return [math.prod(shape[start + 1 : stop]) for start, stop in itertools.pairwise(cuts)]
+
+
+def substituted(value: Any, number_for: Callable[[Size], Any]) -> Any:
+    """An equation's parameter, with its symbolic sizes replaced."""
+    if is_symbolic(value):
+        return int(number_for(value))
+    if isinstance(value, tuple | list):
+        entries = [substituted(entry, number_for) for entry in value]
+        return type(value)(*entries) if hasattr(value, "_fields") else tuple(entries)
+    if dataclasses.is_dataclass(value) and type(value).__module__.startswith("jaxops."):
+        fields = {
+            f.name: substituted(getattr(value, f.name), number_for)
+            for f in dataclasses.fields(value)
+        }
+        return dataclasses.replace(value, **fields)  # type: ignore[type-var]
+    return value
 
 
 def _functions(xp: ModuleType) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from jaxops._framework.factory import DECLARATIONS
 from jaxops._graph.atoms import arrays_of, equations_in
 from jaxops._jax import branchless
 from jaxops._jax.core import ClosedJaxpr, Jaxpr, JaxprEqn, ShapedArray, type_of
+from jaxops.dropin.freeze import thawed
 from jaxops.ragged.lifting import custom_derivatives, formulas, symbols
 from jaxops.ragged.lifting.batch import with_shape
 from jaxops.ragged.lifting.capacities import named_axes
@@ -30,12 +31,16 @@ class SampleType(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SampleFunction:
-    """A function of one of `count` samples, and its arguments."""
+    """A function of one of `count` samples, and its arguments.
+
+    `most` bounds a size from above.
+    """
 
     f: Callable[..., Any]
     arguments: Sequence[SampleType]
     axis_name: Hashable | None
     count: int
+    most: Callable[[Size], float]
 
 
 @dataclasses.dataclass(eq=False)
@@ -82,7 +87,8 @@ def _at_shapes(function: SampleFunction, shapes: list[Shape]) -> Trace:
 
     def as_far_as_it_goes(*arrays: jax.Array) -> Sequence[Any]:
         try:
-            leaves, structures[0] = jax.tree.flatten(function.f(*arrays))
+            with thawed():
+                leaves, structures[0] = jax.tree.flatten(function.f(*arrays))
         except Exception as error:  # another trace may succeed, or find the cause
             errors.append(error)
             return ()
@@ -103,6 +109,7 @@ def concretely(function: SampleFunction, sides: Mapping[str, int]) -> Trace:
 
 def symbolically(function: SampleFunction, known: Assumptions) -> Trace:
     branchless.install()
+    known.most = function.most
     scope = new_scope(known)
     shapes = [
         tuple(jax.export.symbolic_shape(", ".join(map(str, a.shape)), scope=scope))

@@ -20,7 +20,7 @@ import numpy as np
 
 from jaxops._graph.atoms import equations_in
 from jaxops._jax.core import set_xla_metadata
-from jaxops.ragged.lifting import formulas, refusal, symbols, tracing
+from jaxops.ragged.lifting import causes, formulas, refusal, symbols, tracing
 from jaxops.ragged.lifting.comparisons import Assumptions
 from jaxops.ragged.lifting.domain import Domain, common_sizes_first, longest
 from jaxops.ragged.lifting.equivalence import Comparison, compare
@@ -70,6 +70,10 @@ class _Verifier:
 
     def _sides(self, point: np.ndarray) -> dict[str, int]:
         return dict(zip(self.domain.least, point.tolist(), strict=True))
+
+    def _size(self, sides: _Sides) -> tuple[int, ...]:
+        sizes = symbols.spatial_sizes(self.main.shapes[0])
+        return tuple(int(symbols.evaluate(n, sides)) for n in sizes)
 
     def _traced(self, sides: _Sides, known: Assumptions | None = None) -> Trace:
         # JAX's caches can take a symbol for the number that it is said to equal. The metadata keeps
@@ -129,9 +133,10 @@ class _Verifier:
 
     def _refusal(self, sides: _Sides, found: Comparison) -> refusal.Refusal:
         questions = self._questions(sides)
-        size = tuple(int(symbols.evaluate(n, sides)) for n in self.main.shapes[0][:-1])
         return refusal.of_branch(
-            size, questions, [*filter(None, [found.where]), *self.main.jaxpr.eqns[::-1]]
+            self._size(sides),
+            questions,
+            [*filter(None, [found.where]), *self.main.jaxpr.eqns[::-1]],
         )
 
     def check_samples(self) -> None:
@@ -145,7 +150,7 @@ class _Verifier:
                 if found.is_same is None:  # two symbolic traces have less to run
                     found = self._compared(self._traced_with_answers_for(sides), sides)
                 if trace.error:
-                    raise refusal.of_sample(index, trace.shapes[0], trace.error) from trace.error
+                    raise refusal.of_sample(index, self._size(sides), trace.error) from trace.error
                 if not found.is_same:
                     raise self._refusal(sides, found)
 
@@ -287,4 +292,4 @@ def failure(trace: Trace, domain: Domain) -> Exception:
         error = tracing.concretely(trace.function, domain.example).error
         if error is not None and str(error) == str(trace.error):
             return trace.error
-    return refusal.of_error(trace.jaxpr, trace.shapes[0], trace.error)
+    return causes.refusal_for(trace)

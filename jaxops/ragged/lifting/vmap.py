@@ -8,13 +8,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._calling.ragged_batch import check_tensor
 from jaxops._core import checks, pixels
 from jaxops._core.checks import PerAxis
 from jaxops._jax.core import JaxprEqn
 from jaxops.dropin.accelerate import accelerate
-from jaxops.lod import LoDTensor, unchecked
-from jaxops.ragged.lifting import interpreter, module_state, pmean, symbols, tracing, verification
+from jaxops.dropin.freeze import Frozen, freeze
+from jaxops.lod import LoDSequences, LoDTensor
+from jaxops.ragged.lifting import (
+    envelope,
+    interpreter,
+    padded,
+    pmean,
+    symbols,
+    tracing,
+    verification,
+)
 from jaxops.ragged.lifting import rules as rules  # registers them
 from jaxops.ragged.lifting.arguments import BatchArguments
 from jaxops.ragged.lifting.batch import Batch, Value, zero_unless
@@ -22,10 +30,7 @@ from jaxops.ragged.lifting.canonical import canonical_form
 from jaxops.ragged.lifting.gather import varying
 from jaxops.ragged.lifting.guards import Region
 from jaxops.ragged.lifting.refusal import OP, Refusal
-
-
-def _is_leaf(value: object) -> bool:
-    return isinstance(value, LoDTensor) or module_state.is_module(value)
+from jaxops.ragged.lifting.signature import FlatCall, check_in_axes
 
 
 def _poisoned_unless(valid: Any, data: jax.Array) -> jax.Array:
@@ -39,7 +44,7 @@ def _poisoned_unless(valid: Any, data: jax.Array) -> jax.Array:
 
 def _result(batch: Batch, y: Value, valid: Any, like: dict[symbols.Shape, LoDTensor]) -> Any:
     sizes, grid = symbols.spatial_sizes(y.shape), batch.grid(y.shape)
-    data = varying(batch, y).data
+    data = varying(batch, padded.in_form(batch, y, False, "the result")).data
     if y.varies and not jnp.issubdtype(y.dtype, jax.dtypes.extended):
         data = zero_unless(grid.real, data)
     data = _poisoned_unless(valid, data)
@@ -52,35 +57,18 @@ def _result(batch: Batch, y: Value, valid: Any, like: dict[symbols.Shape, LoDTen
             "axes and then the channels. Move the channels last, as one axis."
         )
     data = data.reshape(len(data), symbols.pixel_shape(shape)[-1])
+    # A sequence of numbers gets an axis for channels only if all the arguments have one.
+    is_bare = len(shape) == 1 and not all(x.channel_shape for x in like.values())
+    kind = LoDSequences if is_bare else LoDTensor
     if sizes in like and like[sizes].capacity == len(data):
-        return like[sizes].with_data(data)
+        return kind.tree_unflatten(like[sizes].max_size, (data, *like[sizes].sizes))
     # A batch with invalid sizes has no rows, so its first sample gets a pixel to show the NaN.
     lengths = tuple(jnp.where(valid, n, jnp.arange(len(n)) == 0) for n in grid.sizes)
-    return unchecked(data, lengths, grid.bounds.max_size)
-
-
-@dataclasses.dataclass
-class _FlatCall:
-    """`f` as a function of arrays, with the random streams' counts last."""
-
-    structure: Any
-    leaves: list[Any]
-    state: module_state.ModuleState
-
-    def __call__(self, *arrays: jax.Array) -> tuple[Any, list[Any]]:
-        mapped = len(arrays) - len(self.state.counts)
-
-        def with_modules(modules: list[Any]) -> Any:
-            sources = iter(arrays), iter(modules)
-            leaves = [next(sources[module_state.is_module(leaf)]) for leaf in self.leaves]
-            x, (closure, _), *others = jax.tree.unflatten(self.structure, leaves)
-            return closure.f(x, *others)
-
-        return self.state.call(with_modules, arrays[mapped:])
+    return kind.tree_unflatten(grid.bounds.max_size, (data, *lengths))
 
 
 def _draws(
-    batch: Batch, trace: tracing.Trace, call: _FlatCall, inputs: Sequence[Value]
+    batch: Batch, trace: tracing.Trace, call: FlatCall, inputs: Sequence[Value]
 ) -> list[Any]:
     """For each random stream, how much one sample advances its count, or None if it is unused."""
     state = call.state
@@ -97,9 +85,7 @@ def _draws(
     return [ends[path].data - count if path in ends else None for path, count in pairs]
 
 
-def _state_after(
-    call: _FlatCall, changed: Sequence[Any], counts: dict[Any, jax.Array]
-) -> list[Any]:
+def _state_after(call: FlatCall, changed: Sequence[Any], counts: dict[Any, jax.Array]) -> list[Any]:
     def shared(path: Any, value: Value) -> Any:
         if value.varies or not call.state.has(path):
             raise Refusal(
@@ -122,7 +108,7 @@ def _state_after(
 @accelerate
 @interpreter.usual_promotion()
 def _run(
-    call: _FlatCall,
+    call: FlatCall,
     arguments: BatchArguments,
     trace: tracing.Trace,
     excluded: Sequence[Region],
@@ -144,16 +130,19 @@ def _run(
     values = interpreter.run(batch, trace.closed, [*inputs, *counts])
     results, changed = jax.tree.unflatten(trace.structure, values)
     state.update(_state_after(call, changed, last_counts))
-    like = {trace.shapes[i][:-1]: x for i, x in reversed(arguments.tensors.items())}
+    like = {trace.shapes[i][: x.rank]: x for i, x in reversed(arguments.tensors.items())}
     return jax.tree.map(
         lambda y: _result(batch, y, valid, like), results, is_leaf=lambda y: isinstance(y, Value)
     )
 
 
-def _lift(call: _FlatCall, arguments: BatchArguments, axis_name: Hashable | None) -> Any:
+def _lift(call: FlatCall, arguments: BatchArguments, axis_name: Hashable | None) -> Any:
     counts = (tracing.SampleType(count.shape, jax.typeof(count)) for count in call.state.counts)
     types, domain = [*arguments.of_one_sample(), *counts], arguments.domain()
-    function = tracing.SampleFunction(call, types, axis_name, arguments.count)
+    most = functools.cache(lambda formula: envelope.most(formula, domain))
+    function = tracing.SampleFunction(
+        call, types, axis_name, arguments.count, lambda n: most(str(n))
+    )
     others = set(domain.least) - set(arguments.symbols[0])
     traces = tracing.liftable(function, dict(domain.least), domain.example, others)
     for trace in traces:
@@ -170,6 +159,7 @@ def _lift(call: _FlatCall, arguments: BatchArguments, axis_name: Hashable | None
 
 def vmap(
     f: Callable[..., Any],
+    in_axes: Any = 0,
     *,
     multiple_of: PerAxis = 1,
     min_size: PerAxis = 1,
@@ -188,31 +178,26 @@ def vmap(
     Args:
       f: takes a sample, `(*spatial, C)`, and its part of each of `others`. Those are pytrees of
         LoDTensors, and of arrays with an entry for each sample. An NNX module, as `f` or among
-        `others`, is shared by all samples and has its state updated.
+        `others`, is shared by all samples and has its state updated. If `f` is frozen, so is the
+        result.
+      in_axes: as in `jax.vmap`. None marks an argument that all samples share, and x is then the
+        first LoDTensor. Keyword arguments are mapped, but for Python numbers, bools and strings.
       multiple_of: a promise that every size of x's divides by it: an int, or one for each axis.
       min_size: a promise that no sample of x's, unless it is empty, is smaller; given likewise.
       axis_name: names the samples for `jax.lax.pmean` and its kin, as in `jax.vmap`.
     """
     if not callable(f):
         raise TypeError(f"{OP}: f is a {type(f).__name__}; pass a function or a module.")
+    check_in_axes(in_axes)
     promises = {"multiple_of": multiple_of, "min_size": min_size}
     for name, promise in promises.items():
         for entry in promise if checks.is_sequence(promise) else [promise]:
             checks.integer(OP, name, entry)
 
-    def lifted(x: LoDTensor, *others: Any) -> Any:
-        check_tensor(OP, "x", x)
-        given = x, module_state.as_argument(f), *others
-        keyed, structure = jax.tree.flatten_with_path(given, _is_leaf)
-        mapped = [
-            (f"others[{path[0].idx - 2}]{jax.tree_util.keystr(path[1:])}", leaf)
-            for path, leaf in keyed[1:]
-            if not module_state.is_module(leaf)
-        ]
+    def lifted(*args: Any, **kwargs: Any) -> Any:
+        call = FlatCall.of(f, in_axes, args, kwargs)
+        (_, x), *_ = mapped = list(call.mapped.values())
         by_axis = (checks.per_axis(OP, *promise, x.rank) for promise in promises.items())
-        arguments = BatchArguments([("x", x), *mapped], *by_axis)
-        leaves = [leaf for _, leaf in keyed]
-        state = module_state.ModuleState(list(filter(module_state.is_module, leaves)))
-        return _lift(_FlatCall(structure, leaves, state), arguments, axis_name)
+        return _lift(call, BatchArguments(mapped, *by_axis), axis_name)
 
-    return lifted
+    return freeze(lifted) if isinstance(f, Frozen) else lifted

@@ -43,10 +43,10 @@ EmptyColumns::EmptyColumns(const ScoreLoopCall& loop)
   }
 }
 
-void EmptyColumns::start_slice(int64_t slice) {
+void EmptyColumns::start_slice(const ScoreLoopCall::Slice& slice) {
   const auto has_columns = [](const Array& read) { return read.column_stride; };
   // With few rows, confirming a guess would take as long as the columns do.
-  tries_ = can_run_twice_ && loop_.rows >= 16 &&
+  tries_ = can_run_twice_ && slice.rows >= 16 &&
            std::any_of(loop_.reads.begin(), loop_.reads.end(), has_columns);
   slice_ = slice;
   largest_score_.reset();
@@ -75,7 +75,7 @@ Interval EmptyColumns::bounds_in(const Array& array, Range rows, Range columns) 
 // NaN unless every matrix is finite, since 0 times infinity would add something.
 float EmptyColumns::largest_score() const {
   const auto bounds = [&](const Array& matrix) {
-    return bounds_in(matrix, {0, loop_.rows}, {0, loop_.columns});
+    return bounds_in(matrix, {0, slice_.rows}, {0, slice_.columns});
   };
   Interval scores{0, 0};
   for (const auto& [by_row, by_column] : loop_.sources)
@@ -111,7 +111,7 @@ bool EmptyColumns::adds_nothing(Range rows, Range columns, float largest_score,
 }
 
 Range EmptyColumns::guess_needed(Range rows, int64_t step) {
-  const int64_t all = loop_.columns, steps = ceil_div(all, step);
+  const int64_t all = slice_.columns, steps = ceil_div(all, step);
   // The most steps at one end that are empty. If some are, so are fewer.
   const auto most = [&](auto columns_of) {
     int64_t known = 0, beyond = steps + 1;
@@ -131,7 +131,7 @@ Range EmptyColumns::guess_needed(Range rows, int64_t step) {
 }
 
 bool EmptyColumns::confirm(Range rows, Range needed, const std::vector<Interval>& reductions) {
-  for (const Range left_out : {Range{0, needed.begin}, Range{needed.end, loop_.columns}}) {
+  for (const Range left_out : {Range{0, needed.begin}, Range{needed.end, slice_.columns}}) {
     if (!left_out.size()) continue;
     if (!largest_score_) largest_score_ = largest_score();
     if (std::isnan(*largest_score_) || !adds_nothing(rows, left_out, *largest_score_, reductions))

@@ -19,7 +19,7 @@ class EmptyColumns {
  public:
   explicit EmptyColumns(const ScoreLoopCall& loop);
 
-  void start_slice(int64_t slice);
+  void start_slice(const ScoreLoopCall::Slice& slice);
   // The range starts at a multiple of `step`.
   Range guess_needed(Range rows, int64_t step);
   // `reductions` has, by the program's value, their bounds over the `needed` columns.
@@ -33,7 +33,7 @@ class EmptyColumns {
 
   const ScoreLoopCall& loop_;
   bool can_run_twice_ = true, tries_ = false;
-  int64_t slice_ = 0;
+  ScoreLoopCall::Slice slice_{};
   std::optional<float> largest_score_;
   std::vector<Interval> ordinary_, values_;
   std::vector<bool> varies_along_row_;  // by value

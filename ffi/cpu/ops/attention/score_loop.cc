@@ -5,6 +5,7 @@
 #include "ffi/cpu/ops/attention/empty_columns.h"
 #include "ffi/cpu/ops/attention/items.h"
 #include "ffi/cpu/ops/attention/score_rows.h"
+#include "ffi/cpu/ops/attention/score_slices.h"
 #include "ffi/cpu/runtime/clear.h"
 
 namespace jaxops::cpu {
@@ -12,6 +13,7 @@ namespace {
 
 using Array = ScoreLoopCall::Array;
 using Result = ScoreLoopCall::Result;
+using Slice = ScoreLoopCall::Slice;
 
 Lines<float> lines_at(float* data, const Array& array) {
   return {data, array.row_stride + array.column_stride, array.stride};
@@ -32,12 +34,13 @@ class ScoreWalker {
   }
 
   // `targets` has where each result's slice starts.
-  void run(int64_t slice, int64_t first_block, int64_t block_step, float* const* targets) {
-    const int64_t columns = loop_.columns;
+  void run(const Slice& slice, int64_t first_block, int64_t block_step, float* const* targets) {
+    const int64_t columns = slice.columns;
     const bool in_place = loop_.rows <= kFewQueries;
     // Heads that share their keys pack them once.
     const auto is_new = [&](const Array& array) {
-      return slice_ < 0 || loop_.offset_of(array, slice) != loop_.offset_of(array, slice_);
+      return columns != slice_.columns ||
+             loop_.offset_of(array, slice) != loop_.offset_of(array, slice_);
     };
     for (size_t i = 0; i < sources_.size(); ++i) {
       const Array& array = loop_.sources[i].by_column;
@@ -50,14 +53,16 @@ class ScoreWalker {
     slice_ = slice;
     for (auto& [i, product] : by_column_) product.clear(columns);
     empty_.start_slice(slice);
-    for (int64_t block = first_block; block < layout_.blocks.parts; block += block_step)
-      run_block(layout_.blocks[block], targets);
+    const Split blocks =
+        Split::at_most(slice.rows, round_up(layout_.blocks.largest(), kTileRows), kTileRows);
+    for (int64_t block = first_block; block < blocks.parts; block += block_step)
+      run_block(blocks[block], targets);
     for (auto& [i, product] : by_column_)
       product.write(lines_at(targets[i], loop_.results[i]), columns, loop_.results[i].is_shared);
   }
 
  private:
-  Lines<float> lines_of(const Array& array, int64_t slice) const {
+  Lines<float> lines_of(const Array& array, const Slice& slice) const {
     return lines_at(array.tensor->as<float>() + loop_.offset_of(array, slice), array);
   }
 
@@ -73,7 +78,7 @@ class ScoreWalker {
     Range columns = empty_.guess_needed(rows, kPanel<float>);
     make_weights(rows, columns, targets);
     if (!empty_.confirm(rows, columns, program_.reductions()))
-      make_weights(rows, columns = {0, loop_.columns}, targets);
+      make_weights(rows, columns = {0, slice_.columns}, targets);
     const auto weights = [&](size_t i) {
       return program_.buffer(layout_.buffer_of[i], columns.size());
     };
@@ -93,7 +98,7 @@ class ScoreWalker {
   const ScoreLayout& layout_;
   ScoreRows program_;
   EmptyColumns empty_;
-  int64_t slice_ = -1;
+  Slice slice_{};
   std::deque<ScoreProduct<float>> sources_;
   // Each with the index of its result.
   std::deque<std::pair<size_t, RowProduct<float>>> by_row_;
@@ -119,20 +124,24 @@ int64_t copies_of(const Result& result, const ScoreItems& items) {
 
 void run(const ScoreLoopCall& loop, const ScoreLayout& layout, const ScoreItems& items,
          const Workers& workers) {
+  const ScoreSlices all_slices(loop);
   std::deque<PartialSums<float>> copies;
   for (const Result& result : loop.results) {
     const int64_t count = copies_of(result, items);
     copies.emplace_back(result.tensor->as<float>(), result.tensor->shape.elements(), count);
     const bool adds = result.is_shared || (result.kind == Result::kValues && result.sums_rows());
-    for (int64_t i = 0; adds && i < count; ++i)
-      clear(copies.back()[i], result.tensor->bytes(), workers);
+    const int64_t written = adds ? 0 : all_slices.written(result);
+    const int64_t bytes = result.tensor->bytes() - written * int64_t(sizeof(float));
+    for (int64_t i = 0; bytes && i < count; ++i) clear(copies.back()[i] + written, bytes, workers);
   }
   workers.for_ranges(items.count(), 1, [&](Range range) {
     ScoreWalker walker(loop, layout);
     std::vector<float*> targets(loop.results.size());
     for (int64_t item = range.begin; item < range.end; ++item) {
       const auto [slices, slice_part, block_part] = items[item];
-      for (int64_t slice = slices.begin; slice < slices.end; ++slice) {
+      for (int64_t index = slices.begin; index < slices.end; ++index) {
+        const Slice slice = all_slices[index];
+        if (!slice.rows || !slice.columns) continue;
         for (size_t i = 0; i < targets.size(); ++i) {
           const Result& result = loop.results[i];
           const int64_t copy = result.is_shared ? slice_part : 0;

@@ -94,7 +94,8 @@ void ScoreRows::write(size_t index, float* to, const TileShape& tile) const {
   }
 }
 
-void ScoreRows::run(int64_t slice, Range rows, Range columns, float* const* targets) {
+void ScoreRows::run(const ScoreLoopCall::Slice& slice, Range rows, Range columns,
+                    float* const* targets) {
   const int64_t pitch = buffer(0, columns.size()).line_step;
   const int64_t most = std::min((layout_.tile_size - 16) / pitch, rows.size());
   for (size_t i = 0; i < loop_.reads.size(); ++i) {
@@ -120,7 +121,7 @@ void ScoreRows::run(int64_t slice, Range rows, Range columns, float* const* targ
     for (const TilePass& pass : layout_.schedule.passes) {
       run_pass(pass, places_.data(), tile, idle);
       for (int64_t r = 0;
-           pass.kind == TilePass::kReduce && columns.size() < loop_.columns && r < tile.rows; ++r)
+           pass.kind == TilePass::kReduce && columns.size() < slice.columns && r < tile.rows; ++r)
         reductions_[pass.value].include(places_[pass.to][r]);
     }
     for (size_t i = 0; i < loop_.results.size(); ++i) {

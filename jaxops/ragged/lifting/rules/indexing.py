@@ -1,12 +1,14 @@
 """Lifting rules for `gather` and `dynamic_slice`, whose indices are computed at run time."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value, by_row
 from jaxops.ragged.lifting.gather import broadcast, take
-from jaxops.ragged.lifting.interpreter import RaggedMatch, rule
+from jaxops.ragged.lifting.matching import RaggedMatch, rule
 from jaxops.ragged.lifting.rules.moves import window_of
 from jaxops.ragged.lifting.rules.pixelwise import each_pixel
 from jaxops.ragged.lifting.symbols import Shape
@@ -21,7 +23,7 @@ def _indices_at_rows(batch: Batch, indices: Value, shape: Shape, axes: list[int]
     return broadcast(batch, indices, narrow, [*axes, len(shape)]).data
 
 
-def _as_int32(index: jax.Array) -> jax.Array:
+def as_int32(index: jax.Array) -> jax.Array:
     if index.dtype.itemsize >= 4:
         limits = jnp.iinfo(jnp.int32)
         index = jnp.clip(index, max(limits.min, jnp.iinfo(index.dtype).min), limits.max)
@@ -34,6 +36,22 @@ def _keeps_pixels(x: Value, window: Shape, shape: Shape) -> bool:
     return whole and sizes == symbols.spatial_sizes(shape)
 
 
+def clamped_starts(
+    batch: Batch, starts: Sequence[Value], whole: Shape, window: Shape, shape: Shape
+) -> dict[int, jax.Array]:
+    """Along each axis that the window cuts, its start at the rows of `shape`."""
+    narrow = tuple(size if symbols.is_symbolic(size) else 1 for size in shape)
+    return {
+        axis: jnp.clip(
+            as_int32(broadcast(batch, start, narrow, ()).data),
+            0,
+            batch.at_rows(whole[axis] - window[axis], shape),
+        )
+        for axis, start in enumerate(starts)
+        if window[axis] != whole[axis]
+    }
+
+
 @rule("dynamic_slice")
 def _dynamic_slice(match: RaggedMatch) -> Value | list[Value]:
     (x, *starts), batch, shape = match.inputs, match.batch, match.shape
@@ -41,17 +59,9 @@ def _dynamic_slice(match: RaggedMatch) -> Value | list[Value]:
         for axis in symbols.spatial_axes(shape):  # these can only be 0
             match.inputs[axis + 1] = Value.shared(jnp.zeros((), starts[axis].dtype))
         return each_pixel(match, slice_sizes=symbols.pixel_shape(shape))
-    narrow = tuple(size if symbols.is_symbolic(size) else 1 for size in shape)
-    clamped = {
-        axis: jnp.clip(
-            _as_int32(broadcast(batch, start, narrow, ()).data),
-            0,
-            batch.at_rows(x.shape[axis] - shape[axis], shape),
-        )
-        for axis, start in enumerate(starts)
-        if shape[axis] != x.shape[axis]
-    }
-    return window_of(batch, x, shape, clamped, (1,) * len(shape))
+    return window_of(
+        batch, x, shape, clamped_starts(batch, starts, x.shape, shape, shape), (1,) * len(shape)
+    )
 
 
 @rule("gather")
@@ -61,7 +71,7 @@ def _gather(match: RaggedMatch) -> Value | list[Value]:
     if not symbols.spatial_axes(indices.shape) and _keeps_pixels(x, window, shape):
         return each_pixel(match, slice_sizes=symbols.pixel_shape(window))
     looked_up = [axis for axis in range(len(shape)) if axis not in numbers.offset_dims]
-    starts = _as_int32(_indices_at_rows(batch, indices, shape, looked_up))
+    starts = as_int32(_indices_at_rows(batch, indices, shape, looked_up))
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     sliced = (axis for axis in range(len(x.shape)) if axis not in dropped)
     offset_axis = dict(zip(sliced, numbers.offset_dims, strict=True))

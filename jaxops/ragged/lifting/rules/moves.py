@@ -3,18 +3,18 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core.parameters import Bounds
-from jaxops._graph.rewriting import require
+from jaxops._core.rows import resize_rows
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value
 from jaxops.ragged.lifting.gather import broadcast, follow, take
-from jaxops.ragged.lifting.interpreter import RaggedMatch, rule
-from jaxops.ragged.lifting.refusal import FLATTENS
+from jaxops.ragged.lifting.matching import RaggedMatch, rule
 from jaxops.ragged.lifting.rules.pixelwise import each_pixel, is_spatial
 from jaxops.ragged.lifting.symbols import Shape, Size
 
@@ -65,30 +65,21 @@ def _transpose(match: RaggedMatch) -> Value:
     return transposed(match.batch, match.inputs[0], match.params["permutation"])
 
 
-def _fixed_runs(shape: Shape) -> list[int]:
-    """The number of values before, between and after the symbolic axes."""
-    cuts = [-1, *symbols.spatial_axes(shape), len(shape)]
-    return [math.prod(shape[start + 1 : stop]) for start, stop in itertools.pairwise(cuts)]
-
-
-def _keeps_rows(batch: Batch, old: Shape, new: Shape) -> bool:
+def _keeps_rows(old: Shape, new: Shape) -> bool:
     """Whether a reshape leaves each pixel in its row, as `(h, w, C)` to `(h * w, C)` does."""
-    before, after = symbols.spatial_sizes(old), symbols.spatial_sizes(new)
-    runs, new_runs = _fixed_runs(old), _fixed_runs(new)
-    if before == after:
+    runs, new_runs = symbols.fixed_runs(old), symbols.fixed_runs(new)
+    if symbols.spatial_sizes(old) == symbols.spatial_sizes(new):
         return runs == new_runs
-    if (runs[0], runs[-1]) != (new_runs[0], new_runs[-1]) or {*runs[1:-1], *new_runs[1:-1]} - {1}:
-        return False
-    capacity = batch.capacities.bounds_of(before).capacity
-    if any(len(symbols.names_in(size)) > 1 for size in after):
-        batch.capacities.bounds.setdefault(after, Bounds(capacity))
-    return batch.capacities.bounds_of(after).capacity == capacity
+    has_same_ends = (runs[0], runs[-1]) == (new_runs[0], new_runs[-1])
+    return has_same_ends and not {*runs[1:-1], *new_runs[1:-1]} - {1}
 
 
 def _regrouped(batch: Batch, x: Value, shape: Shape) -> Value:
     """A reshape as a gather by flat index. Trailing axes that do not change are copied whole."""
     kept = 0
-    while not symbols.is_symbolic(shape[-1 - kept]) and shape[-1 - kept] == x.shape[-1 - kept]:
+    for old, new in zip(x.shape[::-1], shape[::-1], strict=False):
+        if symbols.is_symbolic(new) or old != new:
+            break
         kept += 1
     flat = batch.flat_index(shape, range(len(shape) - kept))
     indices: list[jax.Array | int] = list(range(len(shape) - kept, len(shape)))
@@ -103,12 +94,15 @@ def _reshape(match: RaggedMatch) -> Value:
     (x,), batch, shape = match.inputs, match.batch, match.shape
     if match.params["dimensions"] is not None:
         x = transposed(batch, x, match.params["dimensions"])
-    if _keeps_rows(batch, x.shape, shape):
-        return Value(x.data.reshape(len(x.data), *symbols.pixel_shape(shape)), shape)
-    require(not symbols.flattens(x.shape, shape), FLATTENS)
-    keeps_rank = len(symbols.spatial_axes(shape)) == len(symbols.spatial_axes(x.shape))
-    require(keeps_rank, "it mixes the sample's axes with each other and with its channels")
-    return _regrouped(batch, x, shape)
+    if not _keeps_rows(x.shape, shape):
+        return _regrouped(batch, x, shape)
+    sizes, capacities = symbols.spatial_sizes(shape), batch.capacities
+    if any(len(symbols.names_in(size)) > 1 for size in sizes):
+        bounds = Bounds(len(x.data), capacities.extents(sizes))
+        capacities.bounds.setdefault(capacities.representative(sizes), bounds)
+    flat = x.data.reshape(len(x.data), math.prod(symbols.pixel_shape(shape)))
+    rows = resize_rows(flat, capacities.bounds_of(sizes).capacity)
+    return Value(rows.reshape(len(rows), *symbols.pixel_shape(shape)), shape)
 
 
 def window_of(
@@ -153,10 +147,23 @@ def _reverse(match: RaggedMatch) -> Value | list[Value]:
     return window_of(batch, x, shape, ends, (-1,) * len(shape))
 
 
-def _placed(
-    batch: Batch, x: Value, shape: Shape, places: Mapping[int, tuple[Size, int]], other: jax.Array
+@rule("tile")
+def _tile(match: RaggedMatch) -> Value | list[Value]:
+    (x,), batch, shape = match.inputs, match.batch, match.shape
+    axes = [axis for axis, count in enumerate(match.params["reps"]) if count != 1]
+    if not symbols.spatial_axes(tuple(shape[axis] for axis in axes)):
+        return each_pixel(match)
+    periods = {axis: jnp.maximum(batch.at_rows(x.shape[axis], shape), 1) for axis in axes}
+    return moved(batch, x, shape, {a: batch.position(shape, a) % n for a, n in periods.items()})
+
+
+def placed(
+    batch: Batch, x: Value, shape: Shape, places: Mapping[int, tuple[Any, int]], other: jax.Array
 ) -> Value:
-    """Writes x over `other`, the data of a `shape` value. `places` maps axes to start and step."""
+    """Writes x over `other`, the data of a `shape` value.
+
+    `places` maps axes to a start, which is a size or an array as from `at_rows`, and a step.
+    """
     indices, inside = {}, jnp.ones((), bool)
     for axis, (start, step) in places.items():
         indices[axis], between = jnp.divmod(
@@ -181,7 +188,7 @@ def padded(batch: Batch, x: Value, fill: Value, amounts: Sequence[tuple[Size, Si
         for a, (low, high, gap) in enumerate(amounts)
         if (low, high, gap) != (0, 0, 0)
     }
-    return _placed(batch, x, shape, places, broadcast(batch, fill, shape, ()).data)
+    return placed(batch, x, shape, places, broadcast(batch, fill, shape, ()).data)
 
 
 @rule("pad")
@@ -200,6 +207,6 @@ def _concatenate(match: RaggedMatch) -> Value | list[Value]:
         return each_pixel(match)
     data, start = jnp.zeros((), match.dtype), 0
     for x in match.inputs:
-        data = _placed(batch, x, shape, {axis: (start, 1)}, data).data
+        data = placed(batch, x, shape, {axis: (start, 1)}, data).data
         start += x.shape[axis]
     return Value(data, shape)

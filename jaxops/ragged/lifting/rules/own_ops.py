@@ -12,6 +12,7 @@ from jaxops._core.parameters import ConvGeometry, Epilogue, PoolGeometry
 from jaxops._framework.factory import DECLARATIONS
 from jaxops.ops.conv_transpose import adjoint_kernel
 from jaxops.primitives.activation import activation_p
+from jaxops.primitives.attention import attention_p
 from jaxops.primitives.batch_norm import apply_p, moments_p
 from jaxops.primitives.conv import conv_input_grad_p, conv_p
 from jaxops.primitives.layer_norm import layer_norm_p
@@ -19,7 +20,8 @@ from jaxops.primitives.lrn import lrn_p
 from jaxops.primitives.pool import avg_pool_p, max_pool_p
 from jaxops.primitives.softmax import softmax_p
 from jaxops.ragged.lifting.batch import Value
-from jaxops.ragged.lifting.interpreter import RaggedMatch, lifted, rule
+from jaxops.ragged.lifting.interpreter import lifted
+from jaxops.ragged.lifting.matching import RaggedMatch, control_rule
 from jaxops.reference import epilogue as epilogues
 
 
@@ -104,12 +106,15 @@ _PLAIN: dict[Any, Callable[..., Any]] = {
     avg_pool_p: _avg_pool,
     **{
         primitive: DECLARATIONS[primitive].twin
-        for primitive in (activation_p, softmax_p, lrn_p, layer_norm_p, apply_p, moments_p)
+        for primitive in (
+            *(activation_p, softmax_p, lrn_p, layer_norm_p, apply_p, moments_p),
+            attention_p,
+        )
     },
 }
 
 
-@rule(*(primitive.name for primitive in _PLAIN))
+@control_rule(*(primitive.name for primitive in _PLAIN))
 def _in_plain_jax(match: RaggedMatch) -> list[Value]:
     params = {name: value for name, value in match.params.items() if name != "implementation"}
 

@@ -11,7 +11,7 @@ from jaxops._jax.core import threefry2x32_p
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Value, zero_unless
 from jaxops.ragged.lifting.gather import broadcast, varying
-from jaxops.ragged.lifting.interpreter import RaggedMatch, rule
+from jaxops.ragged.lifting.matching import RaggedMatch, rule
 
 
 @rule("dim_as_value")

@@ -11,9 +11,7 @@ from jaxops._jax.core import Tracer
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Value
 from jaxops.ragged.lifting.gather import broadcast, on_rows_of
-from jaxops.ragged.lifting.interpreter import LiftingRule, RaggedMatch, rule
-
-_SOME_PIXELS = "it writes to some pixels only; use jnp.where on their coordinates"
+from jaxops.ragged.lifting.matching import LiftingRule, RaggedMatch, rule
 
 
 @rule(*ELEMENTWISE)
@@ -59,7 +57,8 @@ def _along(axes_of: Callable[[RaggedMatch], Iterable[int]]) -> LiftingRule:
     """A rule for an equation that works along these axes, none of which may be ragged."""
 
     def lift(match: RaggedMatch) -> list[Value]:
-        require(not is_spatial(match.inputs[0], axes_of(match)), "it works along space")
+        along = any(is_spatial(x, axes_of(match)) for x in match.inputs)
+        require(not along, "it works along a ragged axis")
         return each_pixel(match)
 
     return lift
@@ -71,24 +70,9 @@ _AXES: dict[str, Callable[[RaggedMatch], Iterable[int]]] = {
     "sort": lambda match: [match.params["dimension"]],
     "top_k": lambda match: [match.params.get("axis", -1)],
     "fft": lambda match: range(-len(match.params["fft_lengths"]), 0),
+    "cholesky eigh lu qr svd triangular_solve": lambda match: (-2, -1),
     "unstack": lambda match: [match.params["axis"]],
     "squeeze bitcast_convert_type stack": lambda match: (),
 }
 for _names, _axes_of in _AXES.items():
     rule(*_names.split())(_along(_axes_of))
-
-
-@rule("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
-def _scatter(match: RaggedMatch) -> list[Value]:
-    (x, indices, updates), numbers = match.inputs, match.params["dimension_numbers"]
-    require(not symbols.spatial_axes(indices.shape), _SOME_PIXELS)
-    require(symbols.spatial_sizes(updates.shape) == symbols.spatial_sizes(x.shape), _SOME_PIXELS)
-    require(not is_spatial(x, numbers.scatter_dims_to_operand_dims), _SOME_PIXELS)
-    return each_pixel(match)
-
-
-@rule("dynamic_update_slice")
-def _update_slice(match: RaggedMatch) -> list[Value]:
-    update = match.inputs[1]
-    require(symbols.spatial_sizes(update.shape) == symbols.spatial_sizes(match.shape), _SOME_PIXELS)
-    return each_pixel(match)

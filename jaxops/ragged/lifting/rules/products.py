@@ -14,7 +14,7 @@ from jaxops.ops.conv import conv
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Value
 from jaxops.ragged.lifting.gather import on_rows_of
-from jaxops.ragged.lifting.interpreter import RaggedMatch, rule
+from jaxops.ragged.lifting.matching import RaggedMatch, rule
 from jaxops.ragged.lifting.rules.pixelwise import each_pixel, is_spatial
 from jaxops.ragged.lifting.rules.reductions import reduced
 
@@ -55,19 +55,29 @@ def _is_dense(match: RaggedMatch) -> bool:
     )
 
 
+def _require_small(match: RaggedMatch, shape: symbols.Shape, each: int) -> None:
+    """For a way that stores so many values for `each` row of `shape`. Padding may take less."""
+    capacities, shapes = match.batch.capacities, [match.shape, *(x.shape for x in match.inputs)]
+    if_padded = capacities.count * sum(math.prod(capacities.extents(own)) for own in shapes)
+    stored = match.batch.grid(shape).bounds.capacity * each
+    require(stored <= 2 * if_padded, "it would store a matrix for each position")
+
+
 @rule("dot_general")
 def _product(match: RaggedMatch) -> Value | list[Value]:
     (left, right), (summed, paired) = match.inputs, match.params["dimension_numbers"]
     pairs = dict(zip((*summed[0], *paired[0]), (*summed[1], *paired[1]), strict=True))
     spatial = [symbols.spatial_axes(x.shape) for x in match.inputs]
     is_aligned = not all(spatial) or [pairs.get(axis) for axis in spatial[0]] == spatial[1]
-    require(is_aligned, "it pairs pixels with other pixels, as attention does")
+    require(is_aligned, "it pairs positions with other positions")
     if not is_spatial(left, summed[0]):
-        return _dense(match, int(right.varies)) if _is_dense(match) else each_pixel(match)
-    require(
-        not is_spatial(left, paired[0]),
-        "it sums along only some of the sample's axes; multiply, then sum",
-    )
+        if _is_dense(match):
+            return _dense(match, int(right.varies))
+        matrices = [x.shape for x in match.inputs if x.varies and not symbols.spatial_axes(x.shape)]
+        _require_small(match, match.shape, sum(map(math.prod, matrices)))
+        return each_pixel(match)
+    require(not is_spatial(left, paired[0]), "it sums along only some of the sample's axes")
+    _require_small(match, left.shape, math.prod(match.shape))
     (terms,) = jax.vmap(match.bind)(left.data, on_rows_of(match.batch, right, left.shape))
     sizes = symbols.spatial_sizes(left.shape)
     terms = jnp.expand_dims(terms, range(1, len(sizes) + 1))

@@ -15,7 +15,7 @@ from jaxops.primitives.resize import image_sum
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value, zero_unless
 from jaxops.ragged.lifting.gather import has_kernels
-from jaxops.ragged.lifting.interpreter import RaggedMatch, rule
+from jaxops.ragged.lifting.matching import RaggedMatch, rule
 from jaxops.ragged.lifting.rules.pixelwise import each_pixel, is_spatial
 from jaxops.ragged.lifting.symbols import Shape
 

@@ -11,13 +11,14 @@ import numpy as np
 from jaxops._calling.running import BARE
 from jaxops._core import checks
 from jaxops._core.parameters import Alignment, Bounds, Interpolation
-from jaxops._graph.rewriting import require
 from jaxops._graph.tagging import tagged
 from jaxops._jax.core import eval_context
 from jaxops.ops.resize import resize_each
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value
-from jaxops.ragged.lifting.interpreter import RaggedMatch, lifted, rule
+from jaxops.ragged.lifting.gather import varying
+from jaxops.ragged.lifting.interpreter import lifted
+from jaxops.ragged.lifting.matching import RaggedMatch, rule
 from jaxops.ragged.lifting.refusal import OP
 from jaxops.ragged.lifting.resize_calls import resizing_of
 from jaxops.ragged.lifting.rules.as_lod import LoDView
@@ -121,7 +122,7 @@ def _resize(match: RaggedMatch) -> Value:
         how: Interpolation | None = Interpolation("nearest", _nearest_alignment())
         steps = [functools.partial(_nearest, axis=a, size=shape[a]) for a in changed]
     else:
-        require(x.varies, "it resizes an array that all samples share; broadcast it instead")
+        x = varying(batch, x)
         widest = [_most_shrinking(batch, x.shape[a], shape[a]) if smooths else 1 for a in changed]
         how = Interpolation("linear", "edges") if (method, max(widest)) == ("linear", 1) else None
         steps = [

@@ -15,7 +15,7 @@ from jaxops.ops.conv_transpose import conv_transpose
 from jaxops.ops.pool import max_pool, sum_pool
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value
-from jaxops.ragged.lifting.interpreter import RaggedMatch, rule
+from jaxops.ragged.lifting.matching import RaggedMatch, rule
 from jaxops.ragged.lifting.rules import moves
 from jaxops.ragged.lifting.rules.as_lod import LoDView
 from jaxops.ragged.lifting.rules.pixelwise import each_pixel, is_spatial
