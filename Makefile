@@ -21,7 +21,7 @@ NATIVE_SOURCES = $(shell find ffi tests -name '*.h' -o -name '*.cc' -o -name '*.
 # The tests start Python dozens of times, and each would compile jaxops again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-huge test-long test-programs environment bench bench-inference lint format build clean
+.PHONY: demo test test-huge test-long test-programs test-hugging-face environment bench bench-inference lint format build clean
 
 demo: build $(VENV)/.examples
 	$(RUN) examples/digits.py
@@ -46,12 +46,18 @@ test-programs: build $(VENV)/.test
 	OPENBLAS_NUM_THREADS=1 $(RUN) -m tests.shipped.programs all $(FIRST_SEED) $(COUNT)
 	$(RUN) -m tests.shipped.attention_programs $(FIRST_SEED) $(COUNT)
 
+# Hugging Face's Flax models under ragged.vmap. Its older hub lacks the pytest plugin of ours.
+test-hugging-face: build $(VENV)/.test
+	$(PIP) install --upgrade --no-deps --target build/transformers --group transformers
+	PYTHONPATH=build/transformers PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+	  $(RUN) -m pytest -q tests/lifting/test_hugging_face.py
+
 bench: build $(VENV)/.bench $(VENV)/.examples
 	$(RUN) -m benchmarks $(ARGS)
 
 bench-inference: build $(VENV)/.engines
 	$(PIP) install --no-deps --group openvino
-	$(RUN) -m benchmarks --suites inference served $(ARGS)
+	$(RUN) -m benchmarks --suites inference served texts $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.build $(VENV)/.test
 	$(RUN) -m ruff check

@@ -31,7 +31,7 @@ def parse_options() -> argparse.Namespace:
         nargs="+",
         choices=SUITES,
         default=usual,
-        help="default: all but planner and directions",
+        help="default: all but texts, planner and directions",
     )
     add("--cases", nargs="+", default=["*"], help="names, or patterns such as '*3x3*'")
     add("--engines", nargs="+", choices=installed, default=installed, help="default: all")

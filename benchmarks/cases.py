@@ -223,6 +223,8 @@ class StockModel:
     small: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # the two shapes once shrunk
     shallow: bool = False  # fewer blocks
     sides: tuple[int, int] | None = None  # if ragged, each side is uniform between these
+    positions: int = 0  # the rows of its table of positions, if not as many as it has tokens
+    aligns: bool = False  # the loss is CTC's, on a label for every fourth output
     tag: str = ""
 
     def work(self) -> tuple[float, float]:
@@ -257,6 +259,27 @@ class Served:
 
 
 @dataclasses.dataclass(frozen=True)
+class Texts:
+    """A batch for MiniLM to embed, whose lengths are uniform between those given."""
+
+    name: str
+    batch: int
+    lengths: tuple[int, int]
+    tag: str = ""
+
+    def tokens(self) -> list[np.ndarray]:
+        rng = np.random.default_rng(0)
+        lengths = rng.integers(*self.lengths, self.batch, endpoint=True)
+        return [rng.integers(1000, 30000, length, np.int32) for length in lengths]
+
+    def work(self) -> tuple[float, float]:
+        return 0, 0
+
+    def shrunk(self) -> "Texts":
+        return dataclasses.replace(self, batch=3)
+
+
+@dataclasses.dataclass(frozen=True)
 class OddCall:
     """A function of `odd_calls.py`."""
 
@@ -270,7 +293,7 @@ class OddCall:
         return self
 
 
-Case = Conv | RaggedConv | Pointwise | Attention | Model | StockModel | Served | OddCall
+Case = Conv | RaggedConv | Pointwise | Attention | Model | StockModel | Served | Texts | OddCall
 
 _KINDS = {"conv": Conv, "conv_transpose": ConvTranspose, "model": Model}
 

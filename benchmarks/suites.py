@@ -96,8 +96,9 @@ def _drop_ins(_: Case) -> list[Entrant]:
     ]
 
 
-def _lifted(_: Case) -> list[Entrant]:
-    ways = [f"{way}, {layout}" for way in ("padded", "loop") for layout in LAYOUTS]
+def _lifted(case: Any) -> list[Entrant]:
+    kinds = "padded", "loop", *["packed"] * case.aligns
+    ways = [f"{kind}, {layout}" for kind in kinds for layout in LAYOUTS]
     return [
         Entrant("jaxops", "jaxops", "accelerate"),
         Entrant("dense", "jaxops", "accelerate", change=stock.dense_like, same_results=False),
@@ -194,13 +195,31 @@ SUITES = {
         fresh_processes=True,
     ),
     "lifted": Suite(
-        "A training step of a stock model under `ragged.vmap`, against the better of PyTorch's "
-        "padding and loop, and against a dense batch of as many pixels under `accelerate`",
+        "A training step of a stock model under `ragged.vmap`, against the best of PyTorch's "
+        "padding, loop and packed sequences, and against a dense batch of as many pixels under "
+        "`accelerate`",
         stock.RAGGED_MODELS,
         _lifted,
-        (Target(VS_TORCH, MEAN, 3), Target(Figure("vs dense", ("jaxops", "dense")), "least", 0.8)),
+        (
+            Target(VS_TORCH, MEAN, 3, "CNN"),
+            Target(VS_TORCH, MEAN, 1.8, "sequence"),
+            Target(VS_TORCH, "least", 1.3, "sequence"),
+            Target(Figure("vs dense", ("jaxops", "dense")), MEAN, 0.9),
+        ),
         weight=8,
         fresh_processes=True,
+    ),
+    "texts": Suite(
+        "MiniLM under `freeze` and `ragged.vmap`, against the best of ONNX Runtime's loop and "
+        "length-sorted batches",
+        [cases.Texts("short", 64, (6, 48)), cases.Texts("long", 32, (20, 256))],
+        lambda _: [
+            Entrant("freeze", "jaxops"),
+            *(Entrant("ONNX Runtime", "onnxruntime", f"{n} at a time") for n in (1, 4, 8, 16)),
+        ],
+        (Target(Figure("vs ONNX Runtime", ("freeze", "ONNX Runtime")), MEAN, 1.25),),
+        weight=4,
+        by_default=False,
     ),
     "conv": Suite("Dense convolution", CONV, _three_engines, CONV_TARGETS),
     "conv_other": Suite(

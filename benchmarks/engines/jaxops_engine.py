@@ -187,7 +187,7 @@ def _frozen(model: Callable[..., Any], *arrays: Any, **facts: float) -> Program:
     frozen = jaxops.freeze(model)
     jax.block_until_ready(frozen(*inputs))
     facts["compile_seconds"] = time.perf_counter() - start
-    size = sum(x.nbytes for x in inputs)
+    size = sum(x.nbytes for x in jax.tree.leaves(inputs))
     return Program(
         lambda: frozen(*inputs).block_until_ready(), lambda y: [np.asarray(y)], size, facts
     )
@@ -199,6 +199,15 @@ def _frozen_stock_model(case: cases.StockModel) -> Program:
     predict, parameters, inputs = training.served(case)
     count = sum(leaf.size for leaf in jax.tree.leaves(parameters))
     return _frozen(lambda *xs: predict(parameters, *xs), *inputs, parameters=count)
+
+
+def _texts(case: cases.Texts) -> Program:
+    from examples import sentence_embeddings as model  # only this suite needs its packages
+
+    tokens = case.tokens()
+    capacity = round(sum(map(len, tokens)) * (1 + cases.SPARE_SHARE))
+    embed = jaxops.ragged.vmap(functools.partial(model.embed, model.pretrained_weights()))
+    return _frozen(embed, jaxops.LoDTensor.from_list(tokens, capacity, case.lengths[1:]))
 
 
 def prepare(case: cases.Case, variant: str) -> Program:
@@ -224,6 +233,8 @@ def prepare(case: cases.Case, variant: str) -> Program:
         case cases.Attention():
             op = functools.partial(jaxops.attention, is_causal=case.is_causal, **NATIVE)
             return programs.compile_program(programs.with_gradients(op), *case.arrays())
+        case cases.Texts():
+            return _texts(case)
         case cases.StockModel(serves=True):
             return _frozen_stock_model(case)
         case cases.StockModel() if variant == "enable":

@@ -228,12 +228,18 @@ def _ragged_batches(case: cases.StockModel, variant: str) -> list[tuple[list[Any
     def batch(samples: list[np.ndarray], labels: list[np.ndarray]) -> tuple[list[Any], Any]:
         x = _in_layout(np.moveaxis(cases.pad_to_largest(samples), -1, 1), variant)
         target = torch.tensor(cases.pad_to_largest(labels)[..., 0]).long()
+        if case.aligns:
+            steps, counts = (torch.tensor(list(map(len, each))) for each in (samples, labels))
+            inputs = [x, steps // 4] if "packed" in variant else [x]
+            return inputs, lambda y: functional.ctc_loss(
+                y.log_softmax(-1), target, steps // 4, counts
+            )
         if case.classifies:
             return [x], lambda output: functional.cross_entropy(output, target)
         return [x], lambda output: output.square().mean()
 
     samples, labels = stock.ragged_batch_of(case)
-    if "padded" in variant:
+    if "loop" not in variant:
         return [batch(samples, labels)]
     return [batch([x], [y]) for x, y in zip(samples, labels, strict=True)]
 
@@ -257,7 +263,7 @@ def _stock_model(case: cases.StockModel, variant: str) -> Program:
 
     tensors = *(x for inputs, _ in batches for x in inputs), *model.parameters()
     input_bytes = sum(tensor.nbytes for tensor in tensors)
-    count = sum(tensor.numel() for tensor in model.parameters())
+    count = sum(tensor.numel() for tensor in model.parameters() if tensor.requires_grad)
     return Program(train, lambda loss: [loss.numpy()], input_bytes, {"parameters": count})
 
 

@@ -61,11 +61,25 @@ _TRANSFORMERS = (
 MODELS |= {model.name: dataclasses.replace(model, tag="attention") for model in _TRANSFORMERS}
 SERVED_MODELS = [dataclasses.replace(model, batch=1, serves=True) for model in _TRANSFORMERS]
 
-_RESNET18 = StockModel("resnet18", "linen", 32, (96, 96, 3), (1000,), small=((33, 33, 3), (1000,)))
+_RESNET18 = StockModel(
+    "resnet18", "linen", 32, (96, 96, 3), (1000,), small=((33, 33, 3), (1000,)), tag="CNN"
+)
+_CRNN = StockModel("crnn", "linen", 16, (176, 32), (44, 37), small=((16, 32), (4, 37)), aligns=True)
+# Each convolution's width, whether a batch norm follows, and the pooling along and across the line.
+CRNN_LAYERS = (
+    *((64, False, (2, 2)), (128, False, (2, 2)), (256, False, None)),
+    *((256, False, (1, 2)), (512, True, None), (512, True, (1, 2))),
+)
+CRNN_STATE = 256
 RAGGED_MODELS = (
     dataclasses.replace(_RESNET18, sides=(32, 160)),
     dataclasses.replace(MODELS["unet"], batch=8, sides=(32, 160)),
     dataclasses.replace(MODELS["wav2vec2_encoder"], batch=4, sides=(16_000, 160_000)),
+    dataclasses.replace(MODELS["vit_s"], batch=16, sides=(32, 240), positions=226, tag="sequence"),
+    dataclasses.replace(
+        MODELS["conformer"], batch=16, sides=(20, 300), positions=400, tag="sequence"
+    ),
+    dataclasses.replace(_CRNN, sides=(32, 320), tag="sequence"),
 )
 
 
@@ -86,6 +100,7 @@ def batch_of(case: StockModel, channels_first: bool) -> Batch:
     rng = np.random.default_rng(0)
     x, y = (rng.standard_normal((case.batch, *s), np.float32) for s in (case.sample, case.output))
     labels = y.argmax(-1).astype(np.int32)
+    labels = np.maximum(labels[:, ::4], 1) if case.aligns else labels
     if channels_first:
         x, y = (np.ascontiguousarray(np.moveaxis(array, -1, 1)) for array in (x, y))
     if case.takes_tokens:
@@ -95,15 +110,17 @@ def batch_of(case: StockModel, channels_first: bool) -> Batch:
 
 
 def ragged_batch_of(case: StockModel) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """The samples, and their labels as one channel, for each pixel if the output is an image."""
+    """The samples, and their labels as one channel, for each pixel if the output is an image.
+
+    Label 0 is CTC's blank.
+    """
     assert case.sides
     rng, (*space, channels) = np.random.default_rng(0), case.sample
     sizes = rng.integers(*case.sides, (case.batch, len(space)), endpoint=True)
     is_mask = case.output[:-1] == case.sample[:-1]
-    return (
-        [rng.standard_normal((*size, channels), np.float32) for size in sizes],
-        [rng.integers(0, case.output[-1], (*size[: 3 * is_mask], 1), np.int32) for size in sizes],
-    )
+    samples = [rng.standard_normal((*size, channels), np.float32) for size in sizes]
+    shapes = sizes // 16 if case.aligns else sizes[:, : 3 * is_mask]
+    return samples, [rng.integers(case.aligns, case.output[-1], (*n, 1), np.int32) for n in shapes]
 
 
 def dense_like(case: StockModel) -> StockModel:
@@ -112,6 +129,7 @@ def dense_like(case: StockModel) -> StockModel:
     rank = len(case.sample) - 1
     size = (round(pixels ** (1 / rank)),) * rank
     output = case.output
-    if len(output) > 1:  # the encoder takes 400 samples at a time, 320 apart
-        output = (*(size if rank > 1 else [(size[0] - 400) // 320 + 1]), output[-1])
+    if len(output) > 1:  # wav2vec2 takes 400 samples at a time, 320 apart
+        frames = {"wav2vec2_encoder": [(size[0] - 400) // 320 + 1], "crnn": [size[0] // 4]}
+        output = (*frames.get(case.name, size), output[-1])
     return dataclasses.replace(case, sample=(*size, case.sample[-1]), output=output, sides=None)

@@ -10,7 +10,7 @@ import optax
 
 from benchmarks.cases import SPARE_SHARE, StockModel
 from benchmarks.stock import LEARNING_RATE, ragged_batch_of
-from benchmarks.stock.network import Network
+from benchmarks.stock.network import Network, ctc_loss
 from jaxops import LoDTensor, ragged
 
 
@@ -20,18 +20,19 @@ def build(case: StockModel) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     library = importlib.import_module(f"benchmarks.stock.{case.library}_models")
     network: Network = library.network(case)
     samples, labels = ragged_batch_of(case)
-    capacity = round(sum(sample[..., 0].size for sample in samples) * (1 + SPARE_SHARE))
+    longest = max(case.sides)
 
-    def pack(arrays: Any) -> LoDTensor:
-        return LoDTensor.from_list(
-            arrays, capacity, (max(case.sides or ()),) * (arrays[0].ndim - 1)
-        )
+    def pack(arrays: Any, longest: int) -> LoDTensor:
+        capacity = round(sum(array[..., 0].size for array in arrays) * (1 + SPARE_SHARE))
+        return LoDTensor.from_list(arrays, capacity, (longest,) * (arrays[0].ndim - 1))
 
     def loss(parameters: Any, state: Any, x: LoDTensor, labels: Any) -> tuple[jax.Array, Any]:
         def of_one(x: jax.Array, label: jax.Array) -> tuple[jax.Array, Any]:
             axis = 0 if network.channels_first else -1
             y, after = network.apply(parameters, state, jnp.moveaxis(x, -1, axis)[None])
             y = jnp.moveaxis(y[0], axis, -1)
+            if case.aligns:
+                return ctc_loss(y[None], label.T), after
             if not case.classifies:
                 return jnp.mean(y**2), after
             return optax.softmax_cross_entropy_with_integer_labels(y, label[..., 0]).mean(), after
@@ -43,5 +44,10 @@ def build(case: StockModel) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         (value, state), gradients = jax.value_and_grad(loss, has_aux=True)(parameters, *others)
         return value, jax.tree.map(lambda p, g: p - LEARNING_RATE * g, parameters, gradients), state
 
-    targets = pack(labels) if labels[0].ndim > 1 else jnp.stack(labels)
-    return step, jax.device_put((network.parameters, network.state, pack(samples), targets))
+    x = pack(samples, longest)
+    targets = (
+        pack(labels, longest // 16 if case.aligns else longest)
+        if labels[0].ndim > 1
+        else jnp.stack(labels)
+    )
+    return step, jax.device_put((network.parameters, network.state, x, targets))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from benchmarks.cases import StockModel
-from benchmarks.stock import batch_of, transformers
+from benchmarks.stock import batch_of, crnn, transformers
 from benchmarks.stock.network import Network, add_noise, zero_kernels
 
 _conv = functools.partial(nn.Conv, use_bias=False)
@@ -117,14 +117,18 @@ class DiffusionUNet(nn.Module):
 
 
 def network(case: StockModel) -> Network:
+    axis_name = "batch" if case.sides else None
     model = {
         "resnet50": ResNet((1, 1) if case.shallow else (3, 4, 6, 3)),
-        "resnet18": ResNet18((1, 1) if case.shallow else (2,) * 4, "batch" if case.sides else None),
+        "resnet18": ResNet18((1, 1) if case.shallow else (2,) * 4, axis_name),
         "diffusion_unet": DiffusionUNet((64, 128) if case.shallow else (64, 128, 256)),
         "attention_unet": DiffusionUNet((64, 128), heads=4),
-        "vit_s": transformers.ViT(1 if case.shallow else 12),
+        "vit_s": transformers.ViT(1 if case.shallow else 12, case.positions),
         "whisper_encoder": transformers.WhisperEncoder(1 if case.shallow else 4),
-        "conformer": transformers.Conformer(1 if case.shallow else 4, not case.serves),
+        "conformer": transformers.Conformer(
+            1 if case.shallow else 4, not case.serves, case.positions, axis_name
+        ),
+        "crnn": crnn.CRNN(case.output[-1], axis_name),
         "gpt": transformers.GPT(1 if case.shallow else 6, case.output[-1]),
     }[case.name]
 

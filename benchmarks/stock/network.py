@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 
 class Network(NamedTuple):
@@ -16,6 +17,12 @@ class Network(NamedTuple):
     parameters: Any
     state: Any
     channels_first: bool = False
+
+
+def ctc_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """For a batch with no padding."""
+    unpadded = jnp.zeros(logits.shape[:2]), jnp.zeros(labels.shape)
+    return optax.ctc_loss(logits, unpadded[0], labels, unpadded[1]).mean()
 
 
 def _is_kernel(array: jax.Array) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks.cases import StockModel
-from benchmarks.stock import torch_transformers
+from benchmarks.stock import torch_crnn, torch_transformers
 
 
 class Apply(nn.Module):
@@ -280,5 +280,6 @@ BUILDERS: dict[str, Callable[[StockModel], nn.Module]] = {
     "vit_s": torch_transformers.ViT,
     "whisper_encoder": torch_transformers.whisper_encoder,
     "conformer": torch_transformers.conformer,
+    "crnn": torch_crnn.CRNN,
     "gpt": torch_transformers.gpt,
 }

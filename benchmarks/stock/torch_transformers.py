@@ -43,7 +43,7 @@ class Positions(nn.Module):
         self.table = nn.Parameter(torch.randn(length, width))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.table
+        return x + self.table[: x.shape[1]]
 
 
 class Swap(nn.Module):
@@ -68,7 +68,7 @@ class ViT(nn.Module):
         super().__init__()
         self.patches, self.head = nn.Conv2d(3, 384, 16, 16), nn.Linear(384, 1000)
         self.token = nn.Parameter(torch.randn(1, 1, 384))
-        self.encoder = _encoder(case, 12, 1 + (case.sample[0] // 16) ** 2)
+        self.encoder = _encoder(case, 12, case.positions or 1 + (case.sample[0] // 16) ** 2)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.patches(x).flatten(2).transpose(1, 2)
@@ -94,7 +94,7 @@ class _Depthwise(nn.Module):
 
 
 def conformer(case: StockModel) -> nn.Module:
-    layers = [Swap(), nn.Linear(80, 256), Positions(case.sample[0], 256)]
+    layers = [Swap(), nn.Linear(80, 256), Positions(case.positions or case.sample[0], 256)]
     for _ in range(1 if case.shallow else 4):
         convolving = nn.Linear(256, 512), nn.GLU(), _Depthwise(256), nn.SiLU(), nn.Linear(256, 256)
         layers += [_feed_forward(256, nn.SiLU(), 0.5), Branch(256, SelfAttention(256, 4))]

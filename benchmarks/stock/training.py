@@ -10,7 +10,7 @@ import optax
 
 from benchmarks.cases import StockModel
 from benchmarks.stock import LEARNING_RATE, MODELS, batch_of
-from benchmarks.stock.network import Network
+from benchmarks.stock.network import Network, ctc_loss
 
 
 def _network(case: StockModel) -> Network:
@@ -36,6 +36,8 @@ def build(model: str | StockModel) -> tuple[Callable[..., Any], tuple[Any, ...]]
     def loss(parameters: Any, state: Any, inputs: Any, target: jax.Array) -> tuple[jax.Array, Any]:
         output, state = network.apply(parameters, state, *inputs)
         batch.check(output.shape)
+        if case.aligns:
+            return ctc_loss(output, target), state
         if not case.classifies:
             return jnp.mean((output - target) ** 2), state
         axis = 1 if network.channels_first else -1

@@ -13,8 +13,9 @@ def _feed_forward(x: jax.Array, activation: str) -> jax.Array:
     return nn.Dense(x.shape[-1])(hidden)
 
 
-def _positions(module: nn.Module, x: jax.Array) -> jax.Array:
-    return x + module.param("positions", nn.initializers.zeros, x.shape[1:])
+def _positions(module: nn.Module, x: jax.Array, rows: int = 0) -> jax.Array:
+    _, length, width = x.shape
+    return x + module.param("positions", nn.initializers.zeros, (rows or length, width))[:length]
 
 
 class Encoder(nn.Module):
@@ -32,13 +33,14 @@ class ViT(nn.Module):
     """ViT-S/16."""
 
     depth: int
+    positions: int
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         x = nn.Conv(384, (16, 16), 16, "VALID")(x).reshape(len(x), -1, 384)
         token = self.param("token", nn.initializers.zeros, (1, 1, 384))
         x = jnp.concatenate([jnp.tile(token, (len(x), 1, 1)), x], 1)
-        return nn.Dense(1000)(Encoder(self.depth)(_positions(self, x))[:, 0])
+        return nn.Dense(1000)(Encoder(self.depth)(_positions(self, x, self.positions))[:, 0])
 
 
 class WhisperEncoder(nn.Module):
@@ -56,10 +58,12 @@ class WhisperEncoder(nn.Module):
 class Conformer(nn.Module):
     depth: int
     training: bool
+    positions: int
+    axis_name: str | None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = _positions(self, nn.Dense(256)(x))
+        x = _positions(self, nn.Dense(256)(x), self.positions)
         for _ in range(self.depth):
             x += _feed_forward(x, "silu") / 2
             normed = nn.LayerNorm()(x)
@@ -67,7 +71,8 @@ class Conformer(nn.Module):
             x += nn.DenseGeneral(256, (-2, -1))(jax.nn.dot_product_attention(*heads))
             y = nn.glu(nn.Dense(512)(nn.LayerNorm()(x)))
             y = nn.Conv(256, (31,), feature_group_count=256, use_bias=False)(y)
-            x += nn.Dense(256)(nn.silu(nn.BatchNorm(not self.training)(y)))
+            y = nn.BatchNorm(not self.training, axis_name=self.axis_name)(y)
+            x += nn.Dense(256)(nn.silu(y))
             x = nn.LayerNorm()(x + _feed_forward(x, "silu") / 2)
         return x
 

@@ -95,7 +95,8 @@ def _while_loop(original: Callable[..., Any], goes_on: Any, step: Any, start: An
     def counted(state: Any, _: None) -> tuple[Any, None]:
         return step((state[0], stop, state[1]))[::2], None
 
-    return jax.lax.scan(counted, (first, carry), length=max_dim(stop - first, 0))[0][1]
+    (end, carry), _ = jax.lax.scan(counted, (first, carry), length=max_dim(stop - first, 0))
+    return end, stop, carry
 
 
 def _scan_length(original: Callable[..., Size], xs: Any, types: Any, length: Size) -> Size:

@@ -1,7 +1,7 @@
 import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from examples import segmentation, wav2vec2
+from examples import segmentation, sentence_embeddings, wav2vec2
 from tests.support import kernel_runs
 
 pytestmark = pytest.mark.as_shipped
@@ -14,10 +14,22 @@ def test_segmentation_learns():
     assert {"jaxops_var_conv_kernel_grad", "jaxops_resize_grad"} <= {target for target, _ in runs}
 
 
-def test_wav2vec2s_encoder_gives_each_clip_its_own_features():
+def test_wav2vec2_equals_a_loop_and_learns():
+    """The example itself compares the logits and the gradients."""
     try:
         with kernel_runs() as runs:
-            assert wav2vec2.main(["--seconds", "0.1", "0.25"]) < 1e-4
+            before, after = wav2vec2.main(["--seconds", "0.2", "0.6", "--layers", "1"])
     except LocalEntryNotFoundError:
         pytest.skip("the Hugging Face Hub cannot be reached")
-    assert sum(n for (target, _), n in runs.items() if target == "jaxops_var_conv") == 7
+    assert after < before
+    assert {"jaxops_var_conv_kernel_grad", "jaxops_score_loop"} <= {target for target, _ in runs}
+
+
+def test_sentence_embeddings_find_the_answer():
+    try:
+        with kernel_runs() as runs:
+            assert "dough" in sentence_embeddings.main(["--checked", "1"])
+    except LocalEntryNotFoundError:
+        pytest.skip("the Hugging Face Hub cannot be reached")
+    assert runs["jaxops_score_loop", "gemm"] == 6
+    assert runs["jaxops_packed_var_conv", "direct"] == 6 * 6
