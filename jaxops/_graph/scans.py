@@ -1,7 +1,7 @@
 """A `scan` taken apart, so that a rule can change its body and its operands."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -88,14 +88,16 @@ class Scan:
         inputs = [*self.fixed, *self.carried, *self.sliced]
         return Function(inputs, self.equations, [*self.final.values(), *self.stacked.values()])
 
-    def replacement(self, function: Function, unrolled: bool = False) -> Replacement:
-        """It leaves out the operands that the body does not read."""
+    def replacement(
+        self, function: Function, unrolled: bool = False, also: Container[Var] = ()
+    ) -> Replacement:
+        """It leaves out unread operands, and unused results unless they are `also` wanted."""
         is_read = self.body.users_of
         fixed = {v: atom for v, atom in self.fixed.items() if is_read(v)}
         sliced = {v: atom for v, atom in self.sliced.items() if is_read(v)}
         body = dataclasses.replace(self, fixed=fixed, sliced=sliced).body.as_callable()
         counts, results = (len(fixed), len(self.carried)), [*self.final, *self.stacked]
-        is_new = [v not in function.producers for v in results]
+        is_new = [v not in function.producers or v in also for v in results]
         kept = [i for i, v in enumerate(results) if is_new[i] or function.users_of(v)]
 
         def run(*operands: jax.Array) -> list[jax.Array]:

@@ -21,6 +21,7 @@ from jaxops.dropin.rules import (
     dense,
     epilogue,
     layout,
+    loop_sums,
     matmul,
     padding,
     pooling,
@@ -65,6 +66,7 @@ def passes(devices: int) -> dict[str, Callable[[Function], Function]]:
     return {
         "padding": spelling,
         "attention": (lambda function: fuse_scores(scans(function))) if devices == 1 else Pass(),
+        "loops": on_one_device(loop_sums.sum_after_loop),
         "products": Pass(convolution.convolution, dense.dense),
         "algebra": Pass(centred_sum.centred_sum, clamp_mask.clamp_mask),
         "layouts": Pass(

@@ -20,15 +20,26 @@ from jaxops.ragged.lifting.resize_calls import resizing_of
 _forms: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, Function]] = weakref.WeakKeyDictionary()
 
 
-def needs_rule(equation: JaxprEqn, axis_name: Hashable | None) -> bool:
-    """Whether it involves a symbolic size or other samples. If not, `jax.vmap` can lift it."""
+def names_axis(equation: JaxprEqn, axis_name: Hashable | None) -> bool:
+    """Whether it, or an equation inside it, involves the other samples."""
     axes = jax.tree.leaves([equation.params.get(name) for name in ("axes", "axis_name")])
+    return any(not isinstance(axis, int) and axis == axis_name for axis in axes) or any(
+        names_axis(e, axis_name) for j in jaxprs_in_params(equation.params) for e in j.eqns
+    )
+
+
+def _has_symbols(equation: JaxprEqn) -> bool:
     return (
         equation.primitive.name == "dim_as_value"
+        or symbols.is_symbolic(equation.params.get("length"))
         or any(symbols.spatial_axes(getattr(a.aval, "shape", ())) for a in arrays_of(equation))
-        or any(not isinstance(axis, int) and axis == axis_name for axis in axes)
-        or any(needs_rule(e, axis_name) for j in jaxprs_in_params(equation.params) for e in j.eqns)
+        or any(_has_symbols(e) for j in jaxprs_in_params(equation.params) for e in j.eqns)
     )
+
+
+def needs_rule(equation: JaxprEqn, axis_name: Hashable | None) -> bool:
+    """Whether it involves a symbolic size or other samples. If not, `jax.vmap` can lift it."""
+    return _has_symbols(equation) or names_axis(equation, axis_name)
 
 
 @rule(padding.PADDED_WINDOW)

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence, Set
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -51,6 +51,7 @@ class Capacities:
       bounds: for each tuple of symbolic sizes so far. Arrays of equal sizes share an entry, and so
         have their pixels in the same rows.
       plain_divisions: the divisions that are known not to come from `pmean`; see `pmean.py`.
+      may_repeat: whether a sample may be there several times, so that no capacity bounds them.
     """
 
     count: int
@@ -59,8 +60,13 @@ class Capacities:
     axis_name: Hashable | None
     bounds: dict[Shape, Bounds]
     plain_divisions: Set[JaxprEqn]
+    may_repeat: bool = False
     _linear_bounds: dict[Size, _LinearBound] = dataclasses.field(default_factory=dict)
     _most: dict[Size, int] = dataclasses.field(default_factory=dict)
+
+    def of_lanes(self, count: int) -> Self:
+        """For a batch of any `count` of the samples."""
+        return dataclasses.replace(self, count=count, bounds={}, may_repeat=True)
 
     def most(self, size: Size) -> int:
         """A bound on a symbolic size in any sample. It is at least 1."""
@@ -125,7 +131,9 @@ class Capacities:
             return Bounds(self.count)
         sizes = self.representative(sizes)
         if sizes not in self.bounds:
-            if self.is_paired(sizes) or any(len(symbols.names_in(n)) > 1 for n in sizes):
+            if self.may_repeat:
+                rows = self.count * math.prod(self.extents(sizes))
+            elif self.is_paired(sizes) or any(len(symbols.names_in(n)) > 1 for n in sizes):
                 rows = envelope.most_in_total(math.prod(sizes), self.domain, self.count)
             else:
                 rows = self._rows(list(map(self._linear_bound, sizes)))

@@ -17,7 +17,7 @@ from jaxops._jax.equations import CHECKPOINTS, scan_counts
 from jaxops.ragged.lifting import custom_derivatives as derivatives
 from jaxops.ragged.lifting import padded, symbols
 from jaxops.ragged.lifting.batch import Batch, Value, zero_unless
-from jaxops.ragged.lifting.canonical import canonical_form
+from jaxops.ragged.lifting.canonical import canonical_form, names_axis
 from jaxops.ragged.lifting.custom_derivatives import is_float
 from jaxops.ragged.lifting.interpreter import lifted, run, run_function
 from jaxops.ragged.lifting.matching import RaggedMatch, control_rule
@@ -51,6 +51,16 @@ def _checkpoint(match: RaggedMatch) -> list[Value]:
     )
 
 
+def _require_apart(match: RaggedMatch) -> None:
+    """For control flow in which the samples take different paths."""
+    is_joint = names_axis(match.equation, match.batch.capacities.axis_name)
+    require(
+        not (is_joint or match.equation.effects),
+        "it runs differently for each sample, so it cannot have effects, or combine samples or "
+        "devices",
+    )
+
+
 def _repacked(source: Batch, target: Batch, x: Value) -> Value:
     """x for a batch of the same samples, of which others are empty."""
     if not x.varies:
@@ -68,7 +78,7 @@ def _repacked(source: Batch, target: Batch, x: Value) -> Value:
 
 def _cond_by_sample(match: RaggedMatch) -> list[Value]:
     """Each branch runs on a batch in which the samples that do not take it are empty."""
-    require(not match.equation.effects, "its branches have effects, or combine samples or devices")
+    _require_apart(match)
     (index, *inputs), batch = match.inputs, match.batch
 
     def branch(closed: Any, chosen: jax.Array, others: list[Value]) -> list[Value]:
@@ -108,7 +118,7 @@ def _cond(match: RaggedMatch) -> list[Value]:
 @control_rule("while")
 def _while(match: RaggedMatch) -> list[Value]:
     """Until every sample has finished."""
-    require(not match.equation.effects, "its steps have effects, or combine samples or devices")
+    _require_apart(match)
     batch, params, inputs = match.batch, match.params, match.inputs
     tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
@@ -130,6 +140,7 @@ def _while(match: RaggedMatch) -> list[Value]:
 def _scan(match: RaggedMatch) -> list[Value]:
     batch, params = match.batch, match.params
     if symbols.is_symbolic(params["length"]):
+        _require_apart(match)
         return scan_along_space(match)
     fixed, carried = scan_counts(params)
     start, stacked = match.inputs[fixed : fixed + carried], match.inputs[fixed + carried :]
