@@ -7,6 +7,7 @@ for any texts that fit the capacity. The weights (91 MB, Apache 2.0) come from t
 import argparse
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +34,7 @@ def pretrained_weights() -> dict[str, np.ndarray]:
     return load_file(hf_hub_download(MODEL, "model.safetensors"))
 
 
-def embed(weights: Mapping[str, jax.Array], tokens: jax.Array) -> jax.Array:
+def embed(weights: Mapping[str, Any], tokens: jax.Array) -> jax.Array:
     """One text's `(length,)` token ids, as a vector of length 1."""
 
     def dense(name: str, x: jax.Array) -> jax.Array:

@@ -38,7 +38,7 @@ def logits_of(weights: Weights, clip: jax.Array, layers: int) -> jax.Array:
         return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
 
     def norm(name: str, x: jax.Array, axis: int = -1) -> jax.Array:
-        normal = jax.nn.standardize(x, axis, epsilon=1e-5, algorithm="stable")
+        normal = jax.nn.standardize(x, axis, variance=x.var(axis, keepdims=True), epsilon=1e-5)
         return normal * weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
     def conv(x: jax.Array, kernel: jax.Array, stride: int, padding: Any) -> jax.Array:

@@ -128,6 +128,10 @@ def dense_like(case: StockModel) -> StockModel:
     pixels = np.mean([sample[..., 0].size for sample in ragged_batch_of(case)[0]])
     rank = len(case.sample) - 1
     size = (round(pixels ** (1 / rank)),) * rank
+    if case.name == "vit_s":  # it drops what does not fill a patch, so the patches are counted
+        patches = np.mean([np.prod(np.array(x.shape[:2]) // 16) for x in ragged_batch_of(case)[0]])
+        grids = ((h, round(patches / h)) for h in range(max(size[0] // 24, 1), size[0] // 16 + 2))
+        size = tuple(16 * n for n in min(grids, key=lambda grid: abs(np.prod(grid) - patches)))
     output = case.output
     if len(output) > 1:  # wav2vec2 takes 400 samples at a time, 320 apart
         frames = {"wav2vec2_encoder": [(size[0] - 400) // 320 + 1], "crnn": [size[0] // 4]}

@@ -21,6 +21,6 @@ class CRNN(nn.Module):
             x = nn.max_pool(x, pool, pool) if pool else x
         x = nn.relu(nn.Conv(512, (1, 2), padding="VALID")(x))[:, :, 0]
         for outputs in (CRNN_STATE, self.classes):
-            ways = (nn.RNN(nn.OptimizedLSTMCell(CRNN_STATE)) for _ in range(2))
-            x = nn.Dense(outputs)(nn.Bidirectional(*ways)(x))
+            forward, backward = (nn.RNN(nn.OptimizedLSTMCell(CRNN_STATE)) for _ in range(2))
+            x = nn.Dense(outputs)(nn.Bidirectional(forward, backward)(x))
         return x

@@ -86,7 +86,8 @@ def _linspace(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _while_loop(original: Callable[..., Any], goes_on: Any, step: Any, start: Any) -> Any:
     """`fori_loop` is a scan, and so has a gradient, only if its bounds are numbers."""
-    if goes_on is not _FORI_CONDITION.get() or not any(map(is_ours, start[:2])):
+    has_our_bound = type(start) is tuple and any(map(is_ours, start[:2]))
+    if not has_our_bound or goes_on is not _FORI_CONDITION.get():
         return original(goes_on, step, start)
     first, stop, carry = start
     if not all(is_ours(bound) or isinstance(bound, numbers.Integral) for bound in (first, stop)):

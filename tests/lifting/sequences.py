@@ -18,6 +18,10 @@ def weights(rng):
     return {name: np.float32(rng.normal(0, 0.25, shape)) for name, shape in shapes.items()}
 
 
+def clips(rng, lengths=(67, 1, 21)):
+    return [rng.standard_normal((n, WIDTH), np.float32) for n in lengths]
+
+
 def heads(w, x, count=4):
     return [(x @ w[name]).reshape(x.shape[0], count, -1) for name in "qkv"]
 
@@ -78,7 +82,7 @@ def to_a_fixed_memory(w, x):
     return nn.dot_product_attention(q, memory, memory).reshape(x.shape)
 
 
-# A score loop takes these, and reads only the real rows.
+# A score loop takes these.
 ATTENTION = {
     "flax": joined(nn.dot_product_attention),
     "jax_grouped_causal": grouped,

@@ -1,5 +1,6 @@
 """Arguments, results, state, bounds and refusals."""
 
+import math
 import re
 
 import jax
@@ -124,22 +125,34 @@ def test_a_broken_promise_is_a_broken_bound(f, options, message, samples):
 @pytest.mark.parametrize(
     ("f", "message"),
     [
-        (lambda x: x.reshape(-1), "`reshape` from .* flattens a sample"),
         (lambda x: x.ravel() @ jnp.ones((96, 2)), "`reshape` from .* flattens a sample"),
-        (lambda x: jnp.cumsum(x, 0), "`cumsum` from .* works along space"),
-        (lambda x: jnp.einsum("hwc,vwc->hv", x, x), "`dot_general` .* pairs pixels"),
-        (lambda x: jax.lax.scan(lambda c, row: (c, -row), 0, x)[1], "`scan` .* loops along space"),
+        (lambda x: jnp.fft.fft(x, axis=0), "`fft` from .* along a ragged axis.* to_padded"),
+        (lambda x: x / len(x), r"as len\(x\), .* Use x.shape\[0\]"),
+        (lambda x: x[np.arange(x.shape[0])], r"inside np.arange\(n\), .* use jnp.arange"),
+        (lambda x: x * np.ones(x.shape), r"and NumPy do\."),
+        (lambda x: sum(row for row in x), "scan or fori_loop in place of a loop"),
+        (lambda x: jnp.zeros(int(1.5 * x.shape[0])), r"Stay in integers, as with 3 \* n // 2"),
+        (lambda x: x / math.sqrt(x.shape[0]), r"math and NumPy do.* jnp.sqrt\(n\)"),
+        (lambda x: x + jnp.ones((5, 1, 1))[: x.shape[0]], "up to a height of 5; give x a max_size"),
+        (lambda x: x + jnp.ones((8, 1, 1)), "needs height to be 8. Resize"),
         (lambda x: x if x.shape[0] > 5 else -x, "cannot branch on a size"),
         (lambda x: x if x.shape[0] % 2 else -x, r"comparison of mod\(height, 2\) with 0"),
         (lambda x: x if x.shape[0] == x.shape[1] else -x, "comparison of height with width"),
         (lambda x: x if x.shape != (4, 6, 4) else -x, "comparison of height with 4"),
-        (lambda x: x + jnp.repeat(x[::2], 2, 0), "pass that as multiple_of"),
+        (lambda x: x + jnp.repeat(x[::2], 2, 0), "height divides by 2; pass that as multiple_of"),
     ],
 )
 def test_a_refusal_names_the_operation_and_the_line(f, message, samples):
     with pytest.raises(TypeError, match=message) as refusal:
         jax.eval_shape(ragged.vmap(f), pack(samples))
     assert f"{__file__}:{f.__code__.co_firstlineno}" in str(refusal.value)
+    assert ("pass that as multiple_of" in str(refusal.value)) == ("multiple_of" in message)
+
+
+def test_a_refusal_inside_a_library_names_the_line_that_called_it(samples):
+    lifted = ragged.vmap(nnx.LinearGeneral((8, 4), 2, axis=(0, 2), rngs=nnx.Rngs(0)))
+    with pytest.raises(TypeError, match=rf"{re.escape(__file__)}:\d+ \(in .*flax.*linear.py:\d+\)"):
+        jax.eval_shape(lifted, pack(samples))
 
 
 def test_bad_arguments(samples):

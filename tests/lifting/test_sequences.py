@@ -1,23 +1,24 @@
 """Attention, recurrence and what models do around them, against a loop."""
 
-import numpy as np
 import pytest
 
 from tests.lifting import sequences
 from tests.lifting.looping import check
-from tests.lifting.sequences import ATTENTION, OTHERS
+from tests.lifting.sequences import ATTENTION, OTHERS, clips
+from tests.shipped import attention_programs
 
 pytestmark = pytest.mark.as_shipped
 
 
-def clips(rng, lengths=(67, 1, 21)):
-    return [rng.standard_normal((n, sequences.WIDTH), np.float32) for n in lengths]
-
-
 @pytest.mark.parametrize("name", ATTENTION)
-def test_attention_runs_on_the_real_rows(name, rng):
+def test_attention_runs_in_score_loops(name, rng):
     calls = check(ATTENTION[name], sequences.weights(rng), clips(rng))
     assert calls["score_loop"] >= 2
+
+
+@pytest.mark.parametrize("seed", [0, 6, 30])
+def test_a_random_spelling_between_two_inputs(seed):
+    assert attention_programs.check_lifted(seed)
 
 
 @pytest.mark.parametrize("name", OTHERS)

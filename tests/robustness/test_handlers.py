@@ -225,6 +225,30 @@ def test_a_score_loop_refuses_what_would_leave_its_arrays():
     assert (call.run("score_loop")[0] == 20).all()
 
 
+def test_a_ragged_score_loop_refuses_what_would_leave_its_arrays():
+    """For `(a @ b.T) @ d`, in 2 samples of up to 4 rows and 5 columns, with lines of 3."""
+    by_row, by_column = [0, 3, 12, 3, 0, 1], [0, 3, 15, 0, 3, 1]
+    attributes = {"size": np.array([2, 4, 5]), "constants": pair(0)[:0], "steps": pair(0)[:0]}
+    attributes |= {"outputs": np.array([0]), "products": ONE, "multiplies": np.array([1])}
+    attributes |= {
+        "operands": np.ravel([by_row, by_column, by_column]),
+        "results": np.array(by_row),
+    }
+    attributes |= {"samples": np.array([1]), "packed": np.array([1, 2, 2, 1])}
+    operands = [f32(3, 3), f32(2, 3), f32(2, 3), SIZES[0], SIZES[0]]
+    call = Call(operands, [f32(3, 3)], attributes)
+    changes = [
+        *({"samples": np.array(bad)} for bad in ([2], [1, 1])),
+        *({"packed": np.array(bad)} for bad in ([2, 2, 2, 1], [0, 2, 2, 1], [3, 2, 2, 1], [1, 2])),
+        *({"results": np.array(bad)} for bad in ([1, *by_row[1:]], [0, 3, 3, 6, 0, 1])),
+    ]
+    changed = [dataclasses.replace(call, attributes=attributes | each) for each in changes]
+    for bad in operands[:1], [*operands[:4], f32(1, 2)], [f32(1, 3), *operands[1:]]:
+        changed.append(dataclasses.replace(call, operands=bad))
+    assert_refused("score_loop", [*changed, dataclasses.replace(call, results=[f32(1, 3)])])
+    assert call.run("score_loop")[0][:, 0].tolist() == [3, 3, 0]
+
+
 def packed_calls():
     """With the depthwise algorithm, whose packed kernel is a header of 16 values and the kernel."""
     kernel = {

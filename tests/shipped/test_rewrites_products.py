@@ -2,10 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxops
-from tests.shipped.exactly import check, drawn, fast, normal
+from tests.shipped.exactly import check, counted, drawn, fast, normal, scratch
+from tests.whole_model.checks import assert_same, in_float64
 
 SIZES = {"b": 2, "q": 65, "k": 70, "h": 4, "g": 2, "d": 32, "m": 8, "i": 512, "o": 300, "u": 1}
 
@@ -64,3 +66,28 @@ def test_what_xla_runs_as_fast_is_left_to_it(formula, reason):
     arrays = operands(formula, counts)
     assert not check(f, *arrays)
     assert reason in str(jaxops.explain(jaxops.accelerate(f), *arrays))
+
+
+def test_a_recurrent_weights_gradient_is_one_product_after_its_loop():
+    def loss(w, xs):
+        _, ys = jax.lax.scan(lambda h, x: (jnp.tanh(h @ w.T + x),) * 2, xs[0], xs)
+        return jnp.sin(ys).sum()
+
+    args = normal(96, 96) / 9, normal(40, 8, 96)
+    found, calls = counted(fast(jax.grad(loss)), *args)
+    assert_same(found, in_float64(jax.grad(loss), *args))
+    assert calls["conv_kernel_grad"] == 1
+
+
+def test_a_scan_over_microbatches_keeps_none_of_them():
+    def accumulate(w, ids):
+        def add(total, own):
+            return total + jax.grad(lambda w: jnp.sin(w[own] @ w).sum())(w), None
+
+        def add_product(total, own):
+            return total + w[own].T @ jnp.sin(w[own]), None
+
+        return [jax.lax.scan(step, w, ids)[0] for step in (add, add_product)]
+
+    w, ids = normal(96, 96), np.zeros((400, 8), np.int32)
+    assert scratch(fast(accumulate), w, ids) < 10 * w.nbytes

@@ -176,11 +176,18 @@ def test_a_sample_that_is_shorter_than_a_padding():
 
 def test_a_slice_that_must_have_its_whole_size_still_lifts():
     def f(x):
-        return jnp.sort(x[-5:], 0).sum(1)[0]
+        return jnp.fft.fft(x[-5:], axis=0).real.sum(1)[0]
 
     equals_a_loop(f, images((6,), (12,)))
     with pytest.raises(ValueError, match="needs at least 5"):
         ragged.vmap(f)(LoDTensor.from_list(images((3,), (12,))))
+
+
+@pytest.mark.parametrize("then", [jnp.ravel, lambda x: jnp.sort(x, 0)])
+def test_a_slice_that_is_flattened_or_sorted_is_stacked(then):
+    samples = images((6,), (12,))
+    found = jax.jit(ragged.vmap(lambda x: then(x[-5:])))(LoDTensor.from_list(samples))
+    assert_close(found, np.stack([then(x[-5:]) for x in samples]))
 
 
 def test_a_function_that_draws_new_constants_is_no_branch():

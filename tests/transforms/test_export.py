@@ -118,6 +118,7 @@ def unflatten(values, avals):
         ("whole_model", 12, TOLERANCE),
         ("products_and_rows", 2, TOLERANCE),
         ("attention", 3, TOLERANCE),
+        ("sequences", 1, TOLERANCE),
         ("ragged_ranks", 13, TOLERANCE),
     ],
 )

@@ -74,10 +74,37 @@ def test_one_program_on_masks_that_do_and_do_not_empty_columns(attend, rng):
         check(lambda *a: ours(*a)[0], plain(*args)[0], *args)
 
 
-def test_the_twin_is_the_same_loop(rng):
-    def attend(q, k, v, bias):
-        return jax.nn.softmax(jnp.einsum("htd,sd->hts", q, k) * bias[0] + bias) @ v
+def by_sample(q, k, v, bias, is_lifted=True):
+    """Heads share their keys, and samples their bias."""
+    rows, columns = [70, 0, 1, 130], [200, 0, 37, 3]
 
+    def attend(q, keys):
+        scores = jnp.einsum("thd,sd->hts", q.reshape(-1, 2, 13), keys[:, :13])
+        n, m = scores.shape[1:]
+        weights = jax.nn.softmax(scores / 4 + bias[:n, :m], where=jnp.tri(n, m, 9, bool))
+        return jnp.einsum("hts,se->the", weights, keys[:, 13:]).reshape(n, -1)
+
+    queries = jaxops.LoDTensor.from_sizes(q.swapaxes(0, 1).reshape(ROWS, -1), [rows], [ROWS])
+    keys = jaxops.LoDTensor.from_sizes(jnp.hstack([k, v]), [columns], [COLUMNS])
+    if is_lifted:
+        return jaxops.ragged.vmap(attend)(queries, keys).data[: sum(rows)]
+    return jnp.concatenate(
+        [attend(*pair) for pair in zip(queries, keys, strict=True) if len(pair[0])]
+    )
+
+
+def test_a_ragged_loop(rng):
+    args = *drawn(rng), rng.random((ROWS, COLUMNS), np.float32)
+    wanted = in_float64(with_gradients(lambda *a: by_sample(*a, is_lifted=False)), *args)
+    check(jax.jit(with_gradients(by_sample)), wanted, *args)
+
+
+def with_a_bias(q, k, v, bias):
+    return jax.nn.softmax(jnp.einsum("htd,sd->hts", q, k) * bias[0] + bias) @ v
+
+
+@pytest.mark.parametrize("attend", [with_a_bias, by_sample])
+def test_the_twin_is_the_same_loop(attend, rng):
     def with_twins(equation):
         is_loop = equation.primitive is score_loop_p
         return equation.replace(

@@ -52,7 +52,7 @@ def lengths_of(region: Region) -> Lengths | None:
     (sample, *others), sides = samples, _row_and_column(space)
     is_each_whole = sample is not None and space.is_by_row(sample) and space.is_by_column(sample)
     require(
-        is_each_whole and not others and set(found) <= set(sides) and len(set(sides)) == 2,
+        is_each_whole and not others and set(found) <= set(sides) and min(space[1:]) > 1,
         "its ragged axes are not just the queries and the keys, so it runs on the padding too",
     )
     return Lengths(sample or (), *map(found.get, sides))

@@ -56,11 +56,11 @@ def _is_thin(product: JaxprEqn) -> bool:
     return is_wide and 0 < left.size + right.size <= result.size
 
 
-def _sum(start: jax.Array, *factors: jax.Array, view: View, params: Any) -> jax.Array:
+def _sum(start: jax.Array, left: jax.Array, right: jax.Array, view: View, params: Any) -> jax.Array:
     """The factors have an axis for the steps first."""
     how = dict(params)
     summed, paired = jax.tree.map(lambda axis: int(axis) + 1, how.pop("dimension_numbers"))
-    total = jax.lax.dot_general(*factors, (tuple((0, *axes) for axes in summed), paired), **how)
+    total = jax.lax.dot_general(left, right, (((0, *summed[0]), (0, *summed[1])), paired), **how)
     return start + views.gather(total, view, start.shape)
 
 

@@ -97,7 +97,13 @@ class BatchArguments:
                     )
         domain = self.domain().narrowed(trace.least)
         return Capacities(
-            self.count, domain, sides, trace.function.axis_name, bounds, plain_divisions
+            self.count,
+            domain,
+            sides,
+            trace.function.axis_name,
+            bounds,
+            plain_divisions,
+            trace.takes_detours,
         )
 
     def _raise_if(self, broken: np.ndarray, i: int, problem: str) -> None:

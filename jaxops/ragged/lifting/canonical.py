@@ -31,7 +31,7 @@ def names_axis(equation: JaxprEqn, axis_name: Hashable | None) -> bool:
 def _has_symbols(equation: JaxprEqn) -> bool:
     return (
         equation.primitive.name == "dim_as_value"
-        or symbols.is_symbolic(equation.params.get("length"))
+        or symbols.is_symbolic(equation.params.get("length", 0))
         or any(symbols.spatial_axes(getattr(a.aval, "shape", ())) for a in arrays_of(equation))
         or any(_has_symbols(e) for j in jaxprs_in_params(equation.params) for e in j.eqns)
     )

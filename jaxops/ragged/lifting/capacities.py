@@ -51,6 +51,7 @@ class Capacities:
       bounds: for each tuple of symbolic sizes so far. Arrays of equal sizes share an entry, and so
         have their pixels in the same rows.
       plain_divisions: the divisions that are known not to come from `pmean`; see `pmean.py`.
+      takes_detours: whether a ragged axis may be padded, scanned, flattened or written into.
       may_repeat: whether a sample may be there several times, so that no capacity bounds them.
     """
 
@@ -60,9 +61,13 @@ class Capacities:
     axis_name: Hashable | None
     bounds: dict[Shape, Bounds]
     plain_divisions: Set[JaxprEqn]
+    takes_detours: bool = True
     may_repeat: bool = False
     _linear_bounds: dict[Size, _LinearBound] = dataclasses.field(default_factory=dict)
     _most: dict[Size, int] = dataclasses.field(default_factory=dict)
+
+    def require_detours(self) -> None:
+        require(self.takes_detours, "it is simpler at a fixed size")
 
     def of_lanes(self, count: int) -> Self:
         """For a batch of any `count` of the samples."""

@@ -14,13 +14,14 @@ from jaxops.ragged.lifting.refusal import OP, Refusal
 from jaxops.ragged.lifting.tracing import Trace
 
 _NEEDS_NUMBER = (
-    "it needs a size as a Python number, as len(x), range(n), int(n) and NumPy do. Use x.shape[0], "
-    "jnp.arange(n) and the rest of jax.numpy, and jax.lax.scan or fori_loop in place of a loop."
+    "it needs a size as a Python number, as len(x), range(n), math and NumPy do. Use x.shape[0], "
+    "jnp.arange(n), jnp.sqrt(n) and the rest of jax.numpy, and jax.lax.scan or fori_loop in place "
+    "of a loop."
 )
 _NEEDS_INTEGER = (
-    "a size that has met a float or an array is a traced value, which cannot give a shape or a "
-    "Python number. Stay in integers, as with 3 * n // 2 for int(1.5 * n), and use jnp.sqrt(n) in "
-    "place of math.sqrt(n)."
+    "a size that has met a float, as in int(1.5 * n) or inside np.arange(n), is a traced value, "
+    "and cannot give a shape, a Python number or a branch. Stay in integers, as with 3 * n // 2, "
+    "and use jnp.arange and jnp.where."
 )
 _MULTIPLES = 1024
 
@@ -80,10 +81,11 @@ def refusal_for(trace: Trace) -> Refusal:
             if symbols.flattens(old, new) and _is_named(str(symbols.spatial_sizes(new)[0]), text):
                 reason = "it flattens a sample, to a length that differs between samples"
                 return refusal.refusal_of(equation, reason)
-    if isinstance(error, jax.errors.JAXTypeError) or "Tracer" in text:
-        cause = _NEEDS_INTEGER
-    elif "_DimExpr" in text or "requires a constant" in text or "NumPy" in text:
+    is_numpys = isinstance(error, jax.errors.TracerArrayConversionError)
+    if is_numpys or "_DimExpr" in text or "requires a constant" in text:
         cause = _NEEDS_NUMBER
+    elif isinstance(error, jax.errors.JAXTypeError) or "Tracer" in text:
+        cause = _NEEDS_INTEGER
     else:
         cause = _of_shapes(reversed(trace.guards), text, trace) or (
             "it must work at every size. Give the sample a fixed one first, with jax.image.resize "

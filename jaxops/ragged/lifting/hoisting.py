@@ -70,7 +70,7 @@ def hoisted(match: RaggedMatch) -> Recurrence:
     same = [v for v in dict.fromkeys(read) if v in steady]
     before = _without(body, body.inputs[:fixed], same)
     values.update(
-        zip(same, run_function(batch, before, [*map(values.get, before.inputs)]), strict=True)
+        zip(same, run_function(batch, before, [values[v] for v in before.inputs]), strict=True)
     )
 
     early = _following_from(body, [*steady, *slices], True) - steady

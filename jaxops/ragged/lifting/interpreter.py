@@ -123,6 +123,8 @@ class _Interpreter:
         return RaggedMatch(self._function, equation, self._batch, inputs)
 
     def _by_rule(self, equation: JaxprEqn, is_padded: bool | None) -> Sequence[Value]:
+        if is_padded:
+            self._batch.capacities.require_detours()
         match = self._match(equation, is_padded)
         return _checked(match, RULES[equation.primitive.name, is_padded](match))
 

@@ -45,7 +45,7 @@ def _along(axis: int | None, leaf: Any) -> Any:
 
 def _marked(in_axes: Any, args: tuple[Any, ...]) -> Any:
     axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-    structure = jax.tree.structure(axes, _is_none)
+    structure: Any = jax.tree.structure(axes, _is_none)
     try:
         parts = structure.flatten_up_to(args)
     except ValueError as error:

@@ -53,6 +53,7 @@ class Trace:
       least: for each symbol, the smallest value for which the trace is valid.
       guards: the comparisons of sizes that it made, with their answers.
       windowed: the sizes around convolutions, pools and resizes that must be checked to be over 0.
+      takes_detours: see `Capacities`.
     """
 
     function: SampleFunction
@@ -64,6 +65,7 @@ class Trace:
     least: dict[str, int] = dataclasses.field(default_factory=dict)
     guards: dict[Guard, list[Any]] = dataclasses.field(default_factory=dict)
     windowed: list[Size] = dataclasses.field(default_factory=list)
+    takes_detours: bool = True
 
     @property
     def jaxpr(self) -> Jaxpr:
@@ -176,6 +178,10 @@ def _with_unified_sizes(
     return _with_unified_sizes(unified, least, example, free - {pair[0]})
 
 
+def _ragged_results(trace: Trace) -> list[bool]:
+    return [bool(symbols.spatial_axes(type_of(atom).shape)) for atom in trace.jaxpr.outvars]
+
+
 def liftable(
     function: SampleFunction, promised: dict[str, int], example: dict[str, int], others: set[str]
 ) -> list[Trace]:
@@ -192,7 +198,10 @@ def liftable(
     if any(needed[name] < side for name, side in simple.least.items()):
         known = Assumptions(needed, {name: example[name] for name in needed})
         exact = symbolically(simple.function, known)
-        traces = traces if exact.error else [exact, simple]
+        if not exact.error:
+            # What f makes of `x[-5:]` by sorting or flattening it is stacked, if it is returned.
+            exact.takes_detours = _ragged_results(exact) == _ragged_results(simple)
+            traces = [exact, simple]
     for trace in traces:
         sizes = _windowed(trace)
         trace.least |= _least_for(sizes, trace.least)

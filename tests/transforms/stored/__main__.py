@@ -13,6 +13,7 @@ from tests.transforms.stored import (
     function,
     products_and_rows,
     ranks,
+    sequences,
     whole_model,
 )
 
@@ -39,5 +40,6 @@ store("whole_model", whole_model.every_layer, whole_model.example_inputs())
 store("ragged_ranks", ranks.every_rank, ranks.example_inputs())
 store("products_and_rows", products_and_rows.attention, products_and_rows.example_inputs())
 store("attention", attention.every_call, attention.example_inputs())
+store("sequences", sequences.attention, sequences.example_inputs())
 _cpu.configure(kernel="onednn")  # so that bfloat16 is not widened
 store("attributes_2", forms.every_form, forms.example_inputs())

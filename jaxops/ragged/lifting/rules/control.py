@@ -53,6 +53,7 @@ def _checkpoint(match: RaggedMatch) -> list[Value]:
 
 def _require_apart(match: RaggedMatch) -> None:
     """For control flow in which the samples take different paths."""
+    match.batch.capacities.require_detours()
     is_joint = names_axis(match.equation, match.batch.capacities.axis_name)
     require(
         not (is_joint or match.equation.effects),

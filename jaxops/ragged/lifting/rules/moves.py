@@ -95,6 +95,9 @@ def _reshape(match: RaggedMatch) -> Value:
     if match.params["dimensions"] is not None:
         x = transposed(batch, x, match.params["dimensions"])
     if not _keeps_rows(x.shape, shape):
+        keeps_rank = len(symbols.spatial_axes(shape)) == len(symbols.spatial_axes(x.shape))
+        if symbols.flattens(x.shape, shape) or not keeps_rank:
+            batch.capacities.require_detours()
         return _regrouped(batch, x, shape)
     sizes, capacities = symbols.spatial_sizes(shape), batch.capacities
     if any(len(symbols.names_in(size)) > 1 for size in sizes):

@@ -142,8 +142,8 @@ def _last_starts(match: RaggedMatch, axes: Sequence[int], operand: int) -> jax.A
     x, window, batch = match.inputs[0], match.params["slice_sizes"], match.batch
     _require_room(match, x, window)
     room = [x.shape[axis] - window[axis] for axis in axes]
-    padded_room = np.subtract(*map(batch.capacities.extents, (x.shape, window)))[list(axes)]
-    is_alike = not symbols.spatial_axes(tuple(room)) and room == padded_room.tolist()
+    whole, part = map(batch.capacities.extents, (x.shape, window))
+    is_alike = not symbols.spatial_axes(tuple(room)) and room == [whole[a] - part[a] for a in axes]
     if is_alike or _is_zero(match, operand):
         return None
     require(not any(symbols.is_symbolic(window[axis]) for axis in axes), _NOT_A_CORNER)

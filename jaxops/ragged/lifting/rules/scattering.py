@@ -47,6 +47,7 @@ def _scatter(match: RaggedMatch) -> Value | list[Value]:
         and not is_spatial(x, params["dimension_numbers"].scatter_dims_to_operand_dims)
     ):
         return each_pixel(match)
+    batch.capacities.require_detours()
     name, x, limit = match.equation.primitive.name, varying(batch, x), checks.MAX_EXTENT
     require(name != "scatter" or params["update_jaxpr"] is None, "it applies a function in place")
     require(x.data.size <= limit, f"it indexes {x.data.size} values, past {limit}; split the batch")
@@ -62,6 +63,7 @@ def _update_slice(match: RaggedMatch) -> Value | list[Value]:
         update.shape[axis] == shape[axis] for axis in symbols.spatial_axes(shape)
     ):
         return each_pixel(match)
+    batch.capacities.require_detours()
     clamped = clamped_starts(batch, starts, shape, update.shape, shape)
     places = {axis: (start, 1) for axis, start in clamped.items()}
     y = placed(batch, update, shape, places, varying(batch, x).data)
