@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from jaxops.ragged.lifting import interpreter
 
 pytestmark = pytest.mark.as_shipped
 
@@ -40,8 +39,6 @@ def modules_with_examples():
     "page", [page for page in PAGES if any(blocks(page))], ids=lambda page: page.name
 )
 def test_page(page, tmp_path, monkeypatch, capsys):
-    others = {name: rule for name, rule in interpreter._RULES.items() if name != "tile"}
-    monkeypatch.setattr(interpreter, "_RULES", others)  # a page adds that one
     # Dataclasses, and so Flax's modules, look up the module in which they are defined.
     namespace = types.ModuleType("documentation_page")
     monkeypatch.setitem(sys.modules, namespace.__name__, namespace)

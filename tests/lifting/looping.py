@@ -29,7 +29,7 @@ def _score(y):
     return jnp.sin(values).sum() if jnp.issubdtype(values.dtype, jnp.floating) else 0.0
 
 
-def check(f, weights, samples, tolerance=2e-5, in_float64=False, **options):
+def check(f, weights, samples, tolerance=2e-5, in_float64=False, pads=True, **options):
     """For `f(weights, sample)`, with traced sizes. Gives the native calls.
 
     The loop needs `in_float64` on large samples, whose sums XLA rounds more than we do.
@@ -44,7 +44,10 @@ def check(f, weights, samples, tolerance=2e-5, in_float64=False, **options):
         return sum(map(_score, ys)), ys
 
     x, before = pack(samples), jaxops.native_calls()
-    (dw, dx), y = jax.block_until_ready(jax.jit(jax.grad(lifted, (0, 1), True))(weights, x.data, x))
+    step = jax.jit(jax.grad(lifted, (0, 1), True))
+    (dw, dx), y = jax.block_until_ready(step(weights, x.data, x))
+    if not pads:
+        assert not [s for s in jaxops.explain(step, weights, x.data, x) if s.op.endswith("_padded")]
     calls = jaxops.native_calls() - before
     given = weights, samples
     with jax.enable_x64(in_float64):

@@ -172,6 +172,18 @@ def odd_windows(w, x):
     return y + lax.conv_general_dilated(x[None], kernel, (2,), "SAME", **options)[0]
 
 
+def with_a_key_for_each_step(w, x):
+    def step(state, given):
+        (h, key), (frame, own) = state, given
+        noise = jax.random.uniform(own, h.shape) - jax.random.uniform(key, h.shape)
+        return (jnp.tanh(h * noise + frame), jax.random.fold_in(key, 1)), h
+
+    keys = jax.random.split(jax.random.key(0), x.shape[0])
+    kept = jax.vmap(lambda key: jax.random.bernoulli(key, 0.7, (WIDTH,)))(keys)
+    x = lax.optimization_barrier(jax.device_put(x * kept))
+    return lax.scan(step, (w["vector"], jax.random.key(1)), (x, keys))[1]
+
+
 OTHERS = {
     "shifted": attending(shifted),
     "fixed_memory": to_a_fixed_memory,
@@ -184,6 +196,7 @@ OTHERS = {
     "reversed": lambda w, x: recurrent(w, x, True),
     "dividing": dividing,
     "fori_loop": counting,
+    "keys": with_a_key_for_each_step,
     "ctc": aligned,
     "switch": by_sample,
     "while": halving,

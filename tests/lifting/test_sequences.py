@@ -11,8 +11,8 @@ pytestmark = pytest.mark.as_shipped
 
 
 @pytest.mark.parametrize("name", ATTENTION)
-def test_attention_runs_in_score_loops(name, rng):
-    calls = check(ATTENTION[name], sequences.weights(rng), clips(rng))
+def test_attention_runs_on_the_real_rows(name, rng):
+    calls = check(ATTENTION[name], sequences.weights(rng), clips(rng), pads=False)
     assert calls["score_loop"] >= 2
 
 

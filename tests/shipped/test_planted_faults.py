@@ -18,7 +18,7 @@ from jaxops.dropin import passes
 from jaxops.dropin.freezing import variant
 from jaxops.dropin.fusion import fuse
 from jaxops.dropin.rules import centred_sum
-from jaxops.ragged.lifting import interpreter, verification
+from jaxops.ragged.lifting import matching, verification
 from tests.shipped.programs.check import check
 from tests.shipped.programs.generate import generate
 
@@ -108,8 +108,8 @@ def with_spoiled_constants(patch):
 
 def in_lifting_of(primitive):
     def plant(patch):
-        usual = interpreter._RULES[primitive]
-        patch.setitem(interpreter._RULES, primitive, lambda s: jax.tree.map(spoiled, usual(s)))
+        usual = matching.RULES[primitive, False]
+        patch.setitem(matching.RULES, (primitive, False), lambda s: jax.tree.map(spoiled, usual(s)))
 
     return plant
 

@@ -17,6 +17,7 @@ from jaxops._jax.core import Atom, JaxprEqn, Var, type_of
 from jaxops.dropin.attention.choice import regions_of
 from jaxops.dropin.attention.region import Region
 from jaxops.dropin.fusion import elementwise
+from jaxops.primitives.padded_view import to_padded_p
 
 
 def _recipe(
@@ -43,6 +44,14 @@ def _is_large_and_cheap(function: Function, variable: Var, sizes: Collection[int
         return False
     is_free = maker.primitive.name == "iota" or moves.view_of(maker) is not None
     return is_free or elementwise.is_elementwise(maker)
+
+
+def _is_padded_view(function: Function, variable: Var) -> bool:
+    """Of rows that a loop can read as they are."""
+    maker = function.producer_of(variable)
+    while maker and moves.view_of(maker) is not None:
+        maker = function.producer_of(maker.invars[0])
+    return bool(maker and maker.primitive is to_padded_p)
 
 
 def _take_in_masks(function: Function, scan: Scan, sizes: Collection[int]) -> bool:
@@ -91,7 +100,7 @@ def _recompute(
 
     def again(variable: Var) -> bool:
         """Of what else is saved, such as dropout's choices, only repeats are made again."""
-        if variable in in_regions:
+        if variable in in_regions or _is_padded_view(body, variable):
             return True
         is_move = moves.view_of(body.producers[variable]) is not None
         is_spread = is_move or variable not in saved

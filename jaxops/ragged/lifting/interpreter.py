@@ -28,6 +28,7 @@ from jaxops.ragged.lifting.batch import Batch, Value
 from jaxops.ragged.lifting.canonical import canonical_form, needs_rule
 from jaxops.ragged.lifting.capacities import named_axes
 from jaxops.ragged.lifting.matching import RULES, RaggedMatch
+from jaxops.ragged.lifting.matching import rule as rule  # rules elsewhere import it from here
 from jaxops.ragged.lifting.refusal import LinelessRefusal, refusal_of
 
 _HAVE_KERNELS = "dot_general", "conv_general_dilated", "reduce_window_max", "reduce_window_sum"

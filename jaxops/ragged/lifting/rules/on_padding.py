@@ -20,6 +20,7 @@ from jaxops.ragged.lifting.batch import Value, by_row
 from jaxops.ragged.lifting.interpreter import lifted
 from jaxops.ragged.lifting.matching import RaggedMatch, padded_rule
 from jaxops.ragged.lifting.rules.indexing import as_int32
+from jaxops.ragged.lifting.rules.moves import transposed
 from jaxops.ragged.lifting.rules.pixelwise import is_spatial
 
 _NOT_A_CORNER = "it moves values by an amount that differs between samples"
@@ -69,7 +70,7 @@ def _neutral(kind: str, dtype: Any) -> Any:
     return np.inf if is_largest else -np.inf
 
 
-@padded_rule(*ELEMENTWISE)
+@padded_rule(*ELEMENTWISE, "threefry2x32")
 def _elementwise(match: RaggedMatch) -> list[Value]:
     batch, varies = match.batch, any(x.varies for x in match.inputs)
 
@@ -228,7 +229,17 @@ def _top_k(match: RaggedMatch) -> list[Value]:
 @padded_rule("dot_general")
 def _product(match: RaggedMatch) -> Value:
     (y,) = at_largest(match, [padded.filled(match.batch, x, 0) for x in match.inputs])
-    return padded.settled(match.batch, y, "dot_general")
+    is_paired = match.batch.capacities.is_paired
+    if is_paired(y.shape) or not is_paired(match.inputs[1].shape) or not y.varies:
+        return padded.settled(match.batch, y, "dot_general")
+    # A score loop can write the rows itself only if the left operand's own axes come last in them.
+    (summed, _), (paired, _) = match.params["dimension_numbers"]
+    own = range(len(paired), len(match.inputs[0].shape) - len(summed))
+    order = sorted(range(len(y.shape)), key=own.__contains__)
+    data = y.data.transpose(0, *(axis + 1 for axis in order))
+    moved = padded.value(match.batch, data, tuple(y.shape[axis] for axis in order))
+    rows = padded.settled(match.batch, moved, "dot_general")
+    return transposed(match.batch, rows, np.argsort(order).tolist())
 
 
 def _with_padding(match: RaggedMatch, fill: Any, amounts: Sequence[Any]) -> Value:

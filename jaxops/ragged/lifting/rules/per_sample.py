@@ -1,7 +1,5 @@
 """Lifting rules for sizes used as values, random bits, and collectives across the samples."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +8,11 @@ from jaxops._graph.rewriting import require
 from jaxops._jax.core import threefry2x32_p
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Value, zero_unless
-from jaxops.ragged.lifting.gather import broadcast, varying
+from jaxops.ragged.lifting.gather import varying
+from jaxops.ragged.lifting.interpreter import lifted
 from jaxops.ragged.lifting.matching import RaggedMatch, rule
+from jaxops.ragged.lifting.rules.pixelwise import each_pixel
+from jaxops.ragged.lifting.symbols import Shape
 
 
 @rule("dim_as_value")
@@ -19,27 +20,38 @@ def _size(match: RaggedMatch) -> Value:
     return Value(match.batch.size(match.params["dim"]).astype(match.dtype), ())
 
 
-@rule("random_bits")
-def _random_bits(match: RaggedMatch) -> Value:
-    """Threefry hashes each value's flat index, so the bits are those of the sample alone."""
-    (key,), batch, shape = match.inputs, match.batch, match.shape
-    is_threefry = key.dtype == jax.random.key_dtype("threefry2x32")
-    is_by_index = jax.config.values["jax_threefry_partitionable"]
-    is_usual = is_threefry and is_by_index and math.prod(key.shape) == 1
-    require(is_usual, "it needs one key of JAX's default kind, threefry2x32, in its default mode")
-    words = jax.random.key_data(key.data)
+def _hashed_indices(key: jax.Array, shape: Shape) -> list[jax.Array]:
+    """Threefry hashes each value's flat index, so a sample gets the bits that it would alone."""
+    index = jnp.zeros((), np.uint32)
+    for axis in range(key.ndim, len(shape)):
+        position = jax.lax.broadcasted_iota(np.uint32, shape, axis)
+        index = index * jnp.asarray(shape[axis]).astype(np.uint32) + position
+    words = jax.random.key_data(key)
     first, second = (
-        broadcast(
-            batch, Value(words[..., i], key.shape, key.varies), shape, range(len(key.shape))
-        ).data
-        for i in (0, 1)
+        jax.lax.broadcast_in_dim(words[..., i], shape, range(key.ndim)) for i in (0, 1)
     )
-    index = jnp.broadcast_to(batch.flat_index(shape, range(len(shape))), first.shape)
-    low = index.astype(np.uint32)
-    high, low = threefry2x32_p.bind(first, second, jnp.zeros_like(low), low)
-    if match.params["bit_width"] == 64:
-        return Value(high.astype(match.dtype) << 32 | low.astype(match.dtype), shape)
-    return Value((high ^ low).astype(match.dtype), shape)
+    return threefry2x32_p.bind(first, second, jnp.zeros_like(index), index)
+
+
+@rule("random_bits", "random_split")
+def _random(match: RaggedMatch) -> list[Value]:
+    if not symbols.spatial_axes(match.params["shape"]):
+        return each_pixel(match)
+    is_threefry = match.inputs[0].dtype == jax.random.key_dtype("threefry2x32")
+    require(
+        is_threefry and jax.config.values["jax_threefry_partitionable"],
+        "it needs JAX's default kind of key, threefry2x32, in its default mode",
+    )
+
+    def draw(key: jax.Array) -> jax.Array:
+        high, low = _hashed_indices(key, match.shape)
+        if "bit_width" not in match.params:
+            return jax.random.wrap_key_data(jnp.stack([high, low], -1), impl="threefry2x32")
+        if match.params["bit_width"] == 64:
+            return high.astype(match.dtype) << 32 | low.astype(match.dtype)
+        return (high ^ low).astype(match.dtype)
+
+    return lifted(match.batch, draw, *match.inputs)
 
 
 @rule("axis_index")

@@ -1,5 +1,6 @@
 """Lifting rules for operations that treat each pixel on its own."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,10 +12,10 @@ from jaxops._jax.core import Tracer
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Value
 from jaxops.ragged.lifting.gather import broadcast, on_rows_of
-from jaxops.ragged.lifting.matching import LiftingRule, RaggedMatch, rule
+from jaxops.ragged.lifting.matching import LiftingRule, RaggedMatch, control_rule, rule
 
 
-@rule(*ELEMENTWISE)
+@rule(*ELEMENTWISE, "random_fold_in", "threefry2x32")
 def _elementwise(match: RaggedMatch) -> list[Value]:
     def operand(x: Value) -> Any:
         if not x.shape and not isinstance(x.data, Tracer) and not x.varies:
@@ -22,6 +23,12 @@ def _elementwise(match: RaggedMatch) -> list[Value]:
         return broadcast(match.batch, x, match.shape, range(len(x.shape))).data
 
     return match.values(match.bind(*map(operand, match.inputs)))
+
+
+@control_rule("device_put", "optimization_barrier")
+def _unchanged(match: RaggedMatch) -> list[Value]:
+    pairs = zip(match.inputs, match.bind(*(x.data for x in match.inputs)), strict=True)
+    return [dataclasses.replace(x, data=data) for x, data in pairs]
 
 
 def each_pixel(match: RaggedMatch, **changes: Any) -> list[Value]:
@@ -73,6 +80,7 @@ _AXES: dict[str, Callable[[RaggedMatch], Iterable[int]]] = {
     "cholesky eigh lu qr svd triangular_solve": lambda match: (-2, -1),
     "unstack": lambda match: [match.params["axis"]],
     "squeeze bitcast_convert_type stack": lambda match: (),
+    "random_wrap random_unwrap random_seed random_clone": lambda match: (),
 }
 for _names, _axes_of in _AXES.items():
     rule(*_names.split())(_along(_axes_of))
