@@ -170,3 +170,46 @@ def test_token_ids_have_no_channels():
         assert [y.tolist() for y in exported.call(same)] == [[4, 5, 7], [7]]
     assert ragged.vmap(lambda ids: jnp.eye(8)[ids])(x)[1].shape == (1, 8)
     assert ragged.vmap(lambda ids: ids[:, None])(x)[1].shape == (1, 1)
+
+
+def decaying(w, x):
+    """Past the real lengths, the powers overflow."""
+    at = jnp.arange(x.shape[0], dtype=float)
+    return jnp.tril((0.5 + w["slopes"][0] / 9) ** (at[:, None] - at)) * (x @ x.T) @ x / 16
+
+
+def by_differences(w, x):
+    """It takes no step on a single frame, and a step on zeros is NaN."""
+    return jax.lax.scan(lambda c, d: (c + w["vector"] / d, None), x[0], jnp.diff(x, axis=0))[0]
+
+
+@jax.custom_jvp
+def running_sum(x):
+    return jax.lax.scan(lambda total, row: (total + row,) * 2, 0 * x[0], x)[1]
+
+
+running_sum.defjvps(lambda t, _, x: jax.lax.scan(lambda c, row: (c + row,) * 2, t[0], t)[1])
+
+
+@pytest.mark.parametrize(
+    ("f", "lengths"),
+    [
+        (decaying, (5, 1)),
+        (by_differences, (1, 1)),
+        (lambda w, x: running_sum(x * w["vector"]), (4, 1)),
+    ],
+)
+def test_positions_and_steps_that_no_sample_has_give_no_gradient(f, lengths, rng):
+    w, samples = sequences.weights(rng), clips(rng, lengths)
+    x = LoDTensor.from_list(samples, 200, (200,))
+    found = jax.jit(jax.grad(lambda w, x: ragged.vmap(lambda s: f(w, s).sum())(x).sum()))(w, x)
+    expected = jax.jit(jax.grad(lambda w: sum(f(w, s).sum() for s in samples)))(w)
+    assert_same(found, expected)
+
+
+def test_no_samples_and_a_type_without_infinity(rng):
+    nothing = LoDTensor.from_sizes(np.zeros((4, WIDTH), np.float32), [np.int32([])], (4,))
+    y = jax.jit(ragged.vmap(attend_and_recur, (None, 0)))(sequences.weights(rng), nothing)
+    assert y.to_list() == []
+    x = LoDTensor.from_list([np.array(a, jnp.float8_e4m3fn) for a in ([-2], [1, 3, 2])])
+    assert jax.jit(ragged.vmap(jnp.argmax))(x).tolist() == [0, 1]

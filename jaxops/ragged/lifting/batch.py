@@ -94,17 +94,22 @@ def by_row(values: jax.Array, rank: int) -> jax.Array:
     return jnp.expand_dims(values, range(1, rank + 1))
 
 
+def _masked(kept: jax.Array, data: jax.Array) -> jax.Array:
+    return jax.lax.select(jnp.broadcast_to(kept, data.shape), data, jnp.zeros_like(data))
+
+
 def zero_unless(real: jax.Array, data: jax.Array) -> jax.Array:
-    real = jnp.broadcast_to(by_row(real, data.ndim - 1), data.shape)
-    return jax.lax.select(real, data, jnp.zeros_like(data))
+    return _masked(by_row(real, data.ndim - 1), data)
 
 
-@jax.custom_jvp
-def _with_real_gradient(data: jax.Array, real: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_masked_gradient(mask: Any, how: Any, data: jax.Array) -> jax.Array:
     return data
 
 
-_with_real_gradient.defjvps(lambda tangent, _, __, real: zero_unless(real, tangent), None)
+@_with_masked_gradient.defjvp
+def _(mask: Any, operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _with_masked_gradient(mask, *operands), mask(operands[0], tangents[1])
 
 
 @jax.tree_util.register_pytree_node_class
@@ -197,9 +202,15 @@ class Batch:
         """Repeats a shared array for each row. Its gradient skips any NaN in the spare rows."""
         grid = self.grid(shape)
         data = jax.lax.broadcast(array, (grid.bounds.capacity,))
-        is_constant = not isinstance(array, Tracer)
-        if is_constant or not grid.sizes or not jnp.issubdtype(data.dtype, jnp.inexact):
+        if not isinstance(array, Tracer) or not grid.sizes:
             return data
-        return (
-            zero_unless(grid.real, data) if self.in_rule else _with_real_gradient(data, grid.real)
-        )
+        return self.masking_gradient(grid.real, data, zero_unless)
+
+    def masking_gradient(self, how: Any, data: Any, mask: Any = _masked) -> jax.Array:
+        """`data`, with `mask(how, gradient)` for its gradient. By default it is kept where `how`.
+
+        That keeps out a NaN from values that count for nothing. Those may become 0.
+        """
+        if not isinstance(data, Tracer) or not jnp.issubdtype(data.dtype, jnp.inexact):
+            return data
+        return mask(how, data) if self.in_rule else _with_masked_gradient(mask, how, data)

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 
 from jaxops._core import checks, pixels
 from jaxops._core.parameters import Bounds
+from jaxops._framework import placement
 from jaxops._graph.rewriting import require
+from jaxops._jax.core import ShapedArray
 from jaxops.primitives.resize import spread
 from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.batch import Batch, Value, by_row
@@ -111,3 +113,10 @@ def broadcast(batch: Batch, x: Value, shape: Shape, axes: Sequence[int]) -> Valu
 def varying(batch: Batch, x: Value) -> Value:
     """x with rows of its own, if it was shared by all samples."""
     return x if x.varies else Value(batch.at_every_row(x.data, x.shape), x.shape)
+
+
+def zeros(batch: Batch, like: ShapedArray) -> Value:
+    """For one sample's type. In a `shard_map` it varies by device as that and the sizes do."""
+    shape = batch.grid(like.shape).bounds.capacity, *symbols.pixel_shape(like.shape)
+    axes = like.manual_axis_type.varying | jax.typeof(batch.present).manual_axis_type.varying
+    return Value(placement.vary(jnp.zeros(shape, like.dtype), axes), like.shape)

@@ -17,7 +17,7 @@ import numpy as np
 from jaxops._core import checks, pixels
 from jaxops._core.parameters import PaddedView
 from jaxops._graph.rewriting import require
-from jaxops._jax.core import Primitive, Tracer
+from jaxops._jax.core import Primitive
 from jaxops.primitives.padded_view import fill_padding_p, from_padded_p, to_padded_p
 from jaxops.ragged.lifting import gather, symbols
 from jaxops.ragged.lifting.batch import Batch, Value, by_row
@@ -90,7 +90,7 @@ def is_real(batch: Batch, shape: Shape) -> jax.Array:
 
 
 def _fill(
-    axes: tuple[int, ...], is_plain: bool, fill: Any, data: jax.Array, lengths: Sequence[jax.Array]
+    axes: tuple[int, ...], is_plain: bool, fill: Any, lengths: Sequence[jax.Array], data: jax.Array
 ) -> jax.Array:
     if is_plain:
         return reference.fill_padding(data, *(n[0] for n in lengths), axes=axes, fill=fill)
@@ -110,28 +110,23 @@ def filled(batch: Batch, x: Value, fill: Any) -> Value:
         return x
     data = x.data if x.varies else jax.lax.broadcast(x.data, [batch.capacities.count])
     apply, lengths = _filler(batch, x.shape, fill)
-    return Value(apply(data, lengths), x.shape, is_padded=True)
+    return Value(apply(lengths, data), x.shape, is_padded=True)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_clear_gradient(clear: Any, data: jax.Array, lengths: Any) -> jax.Array:
-    return data
-
-
-@_with_clear_gradient.defjvp
-def _(clear: Any, operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _with_clear_gradient(clear, *operands), clear(tangents[0], operands[1])
+def _zero_beyond_all(axes: tuple[int, ...], lengths: Sequence[jax.Array], data: jax.Array) -> Any:
+    """For an array that the samples share."""
+    whole = lengths[0].size, *data.shape
+    return jnp.where(reference.is_real(whole, [n[0] for n in lengths], axes).any(0), data, 0)
 
 
 def guarded(batch: Batch, x: Value) -> Value:
     """x, with no gradient from its padding, which would be NaN wherever the padding makes one."""
-    is_traced_float = isinstance(x.data, Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)
-    if not (x.is_padded and x.varies and is_traced_float):
+    if not x.is_padded:
         return x
-    if batch.in_rule:
-        return filled(batch, x, 0)
     clear, lengths = _filler(batch, x.shape, 0)
-    return dataclasses.replace(x, data=_with_clear_gradient(clear, x.data, lengths))
+    if not x.varies:
+        clear = functools.partial(_zero_beyond_all, _lengths(batch, x.shape)[1])
+    return dataclasses.replace(x, data=batch.masking_gradient(lengths, x.data, clear))
 
 
 def settled(batch: Batch, x: Value, op: str) -> Value:
@@ -145,10 +140,8 @@ def broadcast(batch: Batch, x: Value, shape: Shape, axes: Sequence[int], varies:
     whole = (*[batch.capacities.count] * varies, *batch.capacities.extents(shape))
     places = [*[0] * x.varies, *(axis + varies for axis in axes)]
     y = Value(jax.lax.broadcast_in_dim(x.data, whole, places), shape, varies, is_padded=True)
-    is_spread = not x.varies or len(symbols.spatial_axes(x.shape)) < len(
-        symbols.spatial_axes(shape)
-    )
-    return guarded(batch, y) if is_spread else y
+    before, after = (len(symbols.spatial_axes(each)) for each in (x.shape, shape))
+    return guarded(batch, y) if varies > x.varies or after > before else y
 
 
 def where(batch: Batch, chosen: jax.Array, x: Value, other: Value) -> Value:

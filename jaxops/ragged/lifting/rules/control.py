@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import pixels
-from jaxops._framework import placement
 from jaxops._graph.rewriting import require
 from jaxops._jax.core import JaxprEqn, type_of
 from jaxops._jax.equations import CHECKPOINTS, scan_counts
 from jaxops.ragged.lifting import custom_derivatives as derivatives
-from jaxops.ragged.lifting import padded, symbols
+from jaxops.ragged.lifting import gather, padded, symbols
 from jaxops.ragged.lifting.batch import Batch, Value, zero_unless
 from jaxops.ragged.lifting.canonical import canonical_form, names_axis
 from jaxops.ragged.lifting.custom_derivatives import is_float
@@ -88,12 +87,7 @@ def _cond_by_sample(match: RaggedMatch) -> list[Value]:
         own = (_repacked(part, whole, padded.varying(part, y)) for y in found)
         return list(map(functools.partial(padded.where, whole, chosen), own, others))
 
-    def zeros(aval: Any) -> Value:
-        shape = batch.grid(aval.shape).bounds.capacity, *symbols.pixel_shape(aval.shape)
-        axes = aval.manual_axis_type.varying | jax.typeof(index.data).manual_axis_type.varying
-        return Value(placement.vary(jnp.zeros(shape, aval.dtype), axes), aval.shape)
-
-    results = [zeros(type_of(variable)) for variable in match.equation.outvars]
+    results = [gather.zeros(batch, type_of(variable)) for variable in match.equation.outvars]
     for number, closed in enumerate(match.params["branches"]):
         chosen = batch.present & (index.data == number)
         take = functools.partial(branch, closed, chosen)

@@ -67,7 +67,8 @@ def _neutral(kind: str, dtype: Any) -> Any:
         return is_largest
     if jnp.issubdtype(dtype, jnp.integer):
         return jnp.iinfo(dtype).max if is_largest else jnp.iinfo(dtype).min
-    return np.inf if is_largest else -np.inf
+    largest = np.inf if np.isinf(np.array(np.inf, dtype)) else float(jnp.finfo(dtype).max)
+    return largest if is_largest else -largest
 
 
 @padded_rule(*ELEMENTWISE, "threefry2x32")

@@ -9,6 +9,7 @@ next, and so is never in two lanes at once. This is McNaughton's wrap-around sch
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -16,7 +17,8 @@ import jax.numpy as jnp
 
 from jaxops._core import pixels
 from jaxops._framework import placement
-from jaxops.ragged.lifting import padded, symbols
+from jaxops._jax.core import type_of
+from jaxops.ragged.lifting import gather, padded, symbols
 from jaxops.ragged.lifting.batch import Batch, Value
 from jaxops.ragged.lifting.hoisting import hoisted
 from jaxops.ragged.lifting.interpreter import run_function
@@ -89,13 +91,17 @@ def _picked(x: Value, samples: jax.Array) -> Value:
 
 def scan_along_space(match: RaggedMatch) -> list[Value]:
     batch, count = match.batch, match.batch.capacities.count
+    if not count:
+        return [gather.zeros(batch, type_of(variable)) for variable in match.equation.outvars]
     schedule = _Schedule(batch, match.params["length"], match.params["reverse"])
     body, fixed, start, sequences = hoisted(match)
-    fixed = [padded.in_form(batch, x, True, "scan") for x in fixed]
+    # With no step to repeat, idle slots work on what is not there.
+    gated = functools.partial(batch.masking_gradient, schedule.is_busy[0, 0])
+    fixed = jax.tree.map(gated, [padded.in_form(batch, x, True, "scan") for x in fixed])
     capacities = batch.capacities.of_lanes(schedule.lanes)
 
     def with_idle_entry(x: Value) -> Value:
-        idle = jax.lax.stop_gradient(x.data[schedule.longest])
+        idle = gated(x.data[schedule.longest])
         return dataclasses.replace(x, data=jnp.concatenate([x.data, idle[None]]))
 
     def step(states: list[Value], slot: Any) -> tuple[list[Value], list[Value]]:
@@ -118,7 +124,7 @@ def scan_along_space(match: RaggedMatch) -> list[Value]:
         return jax.tree.map(updated, states, results[: len(states)]), results[len(states) :]
 
     slices = [
-        Value(data, x.shape[1:], is_padded=bool(symbols.spatial_axes(x.shape[1:])))
+        Value(gated(data), x.shape[1:], is_padded=bool(symbols.spatial_axes(x.shape[1:])))
         for x, data in zip(sequences, map(schedule.spread, sequences), strict=True)
     ]
     states, ys = jax.lax.scan(
