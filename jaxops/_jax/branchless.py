@@ -87,7 +87,7 @@ def _linspace(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _while_loop(original: Callable[..., Any], goes_on: Any, step: Any, start: Any) -> Any:
     """`fori_loop` is a scan, and so has a gradient, only if its bounds are numbers."""
     has_our_bound = type(start) is tuple and any(map(is_ours, start[:2]))
-    if not has_our_bound or goes_on is not _FORI_CONDITION.get():
+    if not has_our_bound or goes_on is not FORI_CONDITION.get():
         return original(goes_on, step, start)
     first, stop, carry = start
     if not all(is_ours(bound) or isinstance(bound, numbers.Integral) for bound in (first, stop)):
@@ -110,7 +110,7 @@ def _scan_length(original: Callable[..., Size], xs: Any, types: Any, length: Siz
 
 
 _LOOPS = "jax._src.lax.control_flow.loops"
-_FORI_CONDITION = Private(_LOOPS, "_fori_cond_fun", "Lifting fori_loop")
+FORI_CONDITION = Private(_LOOPS, "_fori_cond_fun", "Lifting fori_loop")
 _PADDING = "jax._src.numpy.lax_numpy"
 PATCHES: dict[Private, Callable[..., Any]] = {
     Private(_PADDING, "_pad_symmetric_or_reflect", "Lifting a reflecting pad"): _pad,
@@ -125,8 +125,10 @@ PATCHES: dict[Private, Callable[..., Any]] = {
 @functools.cache
 def install() -> None:
     """Without its patch, a function's branch is refused like any other, so this only warns."""
-    for private, patch in PATCHES.items():
+    for private in *PATCHES, FORI_CONDITION:
         try:
-            private.set(functools.partial(patch, private.get()))
+            original = private.get()
+            if patch := PATCHES.get(private):
+                private.set(functools.partial(patch, original))
         except MovedError as error:
             warnings.warn(str(error), stacklevel=2)

@@ -27,6 +27,12 @@ def body_of(call: JaxprEqn) -> tuple[Jaxpr, Sequence[Any]]:
     return getattr(body, "jaxpr", body), getattr(body, "consts", ())
 
 
+def expanded(call: JaxprEqn, *operands: Any) -> Sequence[Any]:
+    """Runs a `call_hi_primitive`, such as `searchsorted` in JAX 0.12, as ordinary primitives."""
+    primitive: Any = call.primitive
+    return primitive.to_lojax(*operands, **call.params)
+
+
 def has_own_placement(call: JaxprEqn) -> bool:
     """Whether it asks for shardings, layouts, compiler options or `compute_on`."""
     if getattr(call.ctx, "compute_type", None) is not None:  # later versions have a primitive

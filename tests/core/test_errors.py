@@ -98,7 +98,7 @@ def stack():
     (lambda: LoDTensor.from_sizes(ones(9, 1), [[5]], [4]), ValueError, "lengths[0]=5 exceeds"),
     (lambda: LoDTensor.from_sizes(ones(9, 1), [[2**22]] * 3), ValueError, "more than capacity=9"),
     (lambda: LoDTensor.from_list([ones(2, 1), ones(2, 1, 1)]), ValueError, "(length, channels)"),
-    (lambda: LoDTensor.from_list([ones(2)]), ValueError, "images[0] has shape (2,)"),
+    (lambda: LoDTensor.from_list([ones(2), ones(2, 1)]), ValueError, "images[0] has shape (2,)"),
     (lambda: clips().to_padded(6, 1), TypeError, "pass the length"),
     (lambda: clips().to_paddle(), ValueError, "Paddle's have 2 axes"),
     (lambda: clips() + ragged(), ValueError, "it must have lengths [6 3]"),

@@ -20,7 +20,7 @@ from jaxops._graph.rewriting import Pass, Rule, require, rule
 from jaxops._jax.core import Primitive
 from jaxops.dropin import passes, rules
 from jaxops.dropin.freezing import variant
-from jaxops.ragged.lifting import interpreter
+from jaxops.ragged.lifting import matching
 from tests.support import assert_close, normal
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -157,8 +157,8 @@ def test_a_mistake_in_a_rule_is_named(rewrite, message):
 
 def test_a_mistake_in_a_lifting_rule_is_named(monkeypatch):
     with pytest.raises(AssertionError, match=r"extend the rule for cumsum in .*pixelwise"):
-        interpreter.rule("cumsum")(print)
-    monkeypatch.setitem(interpreter._RULES, "tile", lambda match: match.inputs[0])
+        matching.rule("cumsum")(print)
+    monkeypatch.setitem(matching.RULES, ("tile", False), lambda match: match.inputs[0])
     with pytest.raises(AssertionError, match="the rule for tile gives data of"):
         jaxops.ragged.vmap(lambda x: jnp.tile(x, (2, 1)))(jaxops.LoDTensor.from_list([X]))
 

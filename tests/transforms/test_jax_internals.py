@@ -60,7 +60,9 @@ ERRORS = {
 WARNINGS = {
     compiling.COMPILE: memory._install.__wrapped__,
     transfer.PUT: lambda: jaxops.LoDTensor.from_list([np.ones((2, 2, 1), "f")] * 2).to_list(),
-    **dict.fromkeys(branchless.PATCHES, branchless.install.__wrapped__),
+    **dict.fromkeys(
+        [*branchless.PATCHES, branchless.FORI_CONDITION], branchless.install.__wrapped__
+    ),
 }
 
 
@@ -76,6 +78,7 @@ def test_the_manual_lists_them_all():
 @pytest.mark.parametrize("private", [*ERRORS, *WARNINGS], ids=lambda private: private.name)
 def test_a_name_that_has_moved(private, monkeypatch):
     """It is hidden from jaxops alone, since JAX itself still needs it."""
+    jaxops.freeze(jnp.sin)  # which installs the real hook, once for the process
     usual = Private.get
     monkeypatch.setattr(Private, "set", lambda *_: None)
     monkeypatch.setattr(

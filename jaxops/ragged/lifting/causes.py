@@ -23,6 +23,8 @@ _NEEDS_INTEGER = (
     "and cannot give a shape, a Python number or a branch. Stay in integers, as with 3 * n // 2, "
     "and use jnp.arange and jnp.where."
 )
+# How JAX's releases fail when a symbolic size is taken for an int. The last is for iteration.
+_SIGNS_OF_NUMBER = "_DimExpr", "requires a constant", "no attribute 'process_primitive'"
 _MULTIPLES = 1024
 
 
@@ -82,7 +84,7 @@ def refusal_for(trace: Trace) -> Refusal:
                 reason = "it flattens a sample, to a length that differs between samples"
                 return refusal.refusal_of(equation, reason)
     is_numpys = isinstance(error, jax.errors.TracerArrayConversionError)
-    if is_numpys or "_DimExpr" in text or "requires a constant" in text:
+    if is_numpys or any(sign in text for sign in _SIGNS_OF_NUMBER):
         cause = _NEEDS_NUMBER
     elif isinstance(error, jax.errors.JAXTypeError) or "Tracer" in text:
         cause = _NEEDS_INTEGER

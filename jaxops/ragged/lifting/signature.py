@@ -23,6 +23,10 @@ def _is_none(value: object) -> bool:
     return value is None
 
 
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, int | float | str) or getattr(value, "shape", None) == ()
+
+
 def check_in_axes(in_axes: Any) -> None:
     if not all(map(checks.is_integer, jax.tree.leaves(in_axes))):
         raise TypeError(
@@ -83,8 +87,7 @@ class FlatCall:
         if not args and "x" in kwargs:
             args = (kwargs.pop("x"),)
         keywords = {
-            name: Shared(value) if isinstance(value, bool | int | float | str) else value
-            for name, value in kwargs.items()
+            name: Shared(value) if _is_scalar(value) else value for name, value in kwargs.items()
         }
         given = _marked(in_axes, args), keywords, module_state.as_argument(f)
         keyed, structure = jax.tree.flatten_with_path(given, _is_leaf)

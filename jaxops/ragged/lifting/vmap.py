@@ -181,7 +181,7 @@ def vmap(
         `others`, is shared by all samples and has its state updated. If `f` is frozen, so is the
         result.
       in_axes: as in `jax.vmap`. None marks an argument that all samples share, and x is then the
-        first LoDTensor. Keyword arguments are mapped, but for Python numbers, bools and strings.
+        first LoDTensor. Keyword arguments are mapped, except for scalars and strings.
       multiple_of: a promise that every size of x's divides by it: an int, or one for each axis.
       min_size: a promise that no sample of x's, unless it is empty, is smaller; given likewise.
       axis_name: names the samples for `jax.lax.pmean` and its kin, as in `jax.vmap`.

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import pixels
-from jaxops._graph.rewriting import require
+from jaxops._graph.rewriting import Declined, require
 from jaxops._jax.core import JaxprEqn, type_of
-from jaxops._jax.equations import CHECKPOINTS, scan_counts
+from jaxops._jax.equations import CHECKPOINTS, expanded, scan_counts
 from jaxops.ragged.lifting import custom_derivatives as derivatives
 from jaxops.ragged.lifting import gather, padded, symbols
 from jaxops.ragged.lifting.batch import Batch, Value, zero_unless
@@ -168,6 +168,16 @@ def _scan(match: RaggedMatch) -> list[Value]:
         )
         for y in outputs
     ]
+
+
+@control_rule("call_hi_primitive")
+def _high_level(match: RaggedMatch) -> list[Value]:
+    has_gradient = any(is_float(type_of(variable)) for variable in match.equation.outvars)
+    require(not has_gradient, "it has a derivative of its own, which cannot be lifted")
+    try:
+        return lifted(match.batch, functools.partial(expanded, match.equation), *match.inputs)
+    except jax.errors.InconclusiveDimensionOperation:
+        raise Declined("it needs a size as a number") from None
 
 
 def _primal(equation: JaxprEqn) -> Callable[[Batch, list[Value]], list[Value]]:
