@@ -38,6 +38,7 @@ test-huge: build $(VENV)/.test
 test-long: test-programs $(VENV)/.test
 	JAXOPS_TEST_SHAPES=12 JAXOPS_TEST_ROUNDS=20 JAXOPS_TEST_CASES=2000 \
 	  $(RUN) $(PYTEST) tests/differential tests/core/test_random_shapes.py
+	$(RUN) $(PYTEST) --whole -m sampled
 
 # Random programs for each of the four drop-ins, and random spellings of attention.
 FIRST_SEED ?= 0

@@ -24,18 +24,22 @@ gc.set_threshold(100_000)
 
 def pytest_addoption(parser):
     parser.addoption("--sample", type=int, help="run each test on at most this many parameters")
+    parser.addoption("--whole", action="store_true", help="run `sampled` tests on all parameters")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """The sample is the same in every run, and differs between tests and versions of JAX."""
-    if (most := config.getoption("sample")) is None:
-        return
+
+    def most(item):
+        marker = not config.getoption("whole") and item.get_closest_marker("sampled")
+        return config.getoption("sample") or (marker.args[0] if marker else len(items))
+
     by_test = collections.defaultdict(list)
     salt = jax.__version__.encode()
     for item in sorted(items, key=lambda item: hashlib.sha1(salt + item.nodeid.encode()).digest()):
         by_test[item.path, item.originalname].append(item)
-    left_out = {item for cases in by_test.values() for item in cases[most:]}
+    left_out = {item for cases in by_test.values() for item in cases[most(cases[0]) :]}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 

@@ -45,6 +45,7 @@ def test_native_var_conv2d(case):
 
 
 @each(for_the_twins(cases.VAR_CONV), cases.EMPTY_VAR_CONV)
+@pytest.mark.sampled(10)
 def test_twin_of_var_conv2d(case):
     check(case, "xla")
 

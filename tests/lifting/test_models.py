@@ -70,6 +70,7 @@ STOCK = {
 
 
 @pytest.mark.parametrize("name", STOCK)
+@pytest.mark.sampled(3)
 def test_a_stock_model_equals_a_loop(name, rng):
     build, shapes = STOCK[name]
     samples = [rng.standard_normal(shape, np.float32) for shape in shapes]

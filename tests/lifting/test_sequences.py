@@ -17,6 +17,7 @@ def test_attention_runs_on_the_real_rows(name, rng):
 
 
 @pytest.mark.parametrize("seed", [0, 6, 30])
+@pytest.mark.sampled(1)
 def test_a_random_spelling_between_two_inputs(seed):
     assert attention_programs.check_lifted(seed)
 

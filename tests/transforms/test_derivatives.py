@@ -21,6 +21,7 @@ def test_gradient_penalty(case):
 
 
 @over(distinct)
+@pytest.mark.sampled(5)
 def test_third_derivative_in_reverse_mode(case):
     directions = case.arrays(seed=1)
 
@@ -34,6 +35,7 @@ def test_third_derivative_in_reverse_mode(case):
 
 
 @over(distinct)
+@pytest.mark.sampled(6)
 def test_hessian(case):
     """In two directions for each argument, so mixed second derivatives count."""
     directions = [np.stack(pair, -1) for pair in zip(*map(case.arrays, "ff", (1, 2)), strict=True)]
@@ -55,6 +57,7 @@ def test_forward_mode_through_lax(case):
 
 
 @over(distinct)
+@pytest.mark.sampled(7)
 def test_lax_passes_check_grads(case):
     with jax.enable_x64(), kernel_runs() as runs:
         check_grads(jax.jit(case.bare), case.arrays(np.float64), order=2, eps=1e-6)

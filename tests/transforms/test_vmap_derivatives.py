@@ -67,6 +67,7 @@ def check_subsets(forms, plain, shapes, integers=()):
 
 
 @over()
+@pytest.mark.sampled(6)
 def test_dense_and_fixed_sizes(case):
     check_subsets((case.ours, case.bare), case.plain, case.shapes)
 
@@ -102,6 +103,7 @@ RAGGED = {
 
 
 @pytest.mark.parametrize("name", RAGGED)
+@pytest.mark.sampled(3)
 def test_ragged_with_mapped_sizes(name):
     layer, other_shapes = RAGGED[name]
 
