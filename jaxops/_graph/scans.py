@@ -11,7 +11,7 @@ from jaxops._framework import placement
 from jaxops._graph.atoms import arrays_of
 from jaxops._graph.function import Function, looked_up, renamed
 from jaxops._graph.rewriting import Match, Replacement
-from jaxops._jax.core import Atom, JaxprEqn, ShapedArray, Var
+from jaxops._jax.core import Atom, JaxprEqn, ShapedArray, Var, type_of
 from jaxops._jax.equations import body_of, scan_counts
 
 
@@ -87,6 +87,17 @@ class Scan:
     def body(self) -> Function:
         inputs = [*self.fixed, *self.carried, *self.sliced]
         return Function(inputs, self.equations, [*self.final.values(), *self.stacked.values()])
+
+    def stack_of(self, variable: Var) -> Atom:
+        """An array with the body's variable from each step. If need be, it is a new result."""
+        if variable in self.sliced:
+            return self.sliced[variable]
+        aval, length = type_of(variable), self.equation.params["length"]
+        found = (result for result, inner in self.stacked.items() if inner is variable)
+        whole = placement.sharding_over(aval.sharding.mesh, [()] * (1 + aval.ndim))
+        stack = next(found, None) or Var(aval.update(shape=(length, *aval.shape), sharding=whole))
+        self.stacked[stack] = variable
+        return stack
 
     def replacement(
         self, function: Function, unrolled: bool = False, also: Container[Var] = ()

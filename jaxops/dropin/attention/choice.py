@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from jaxops._graph.function import Function
 from jaxops._graph.rewriting import Declined
-from jaxops._jax.core import Atom, JaxprEqn, type_of
+from jaxops._jax.core import JaxprEqn, type_of
 from jaxops.dropin import cost_model
 from jaxops.dropin.attention.products import spaces_of
-from jaxops.dropin.attention.region import Region, is_product, move_of
+from jaxops.dropin.attention.region import Region, is_made_by, is_product
 
 ATTENTION = "attention"
 # Without batch axes it may be a classifier, whose deeper product is too dear to compute twice.
@@ -22,16 +22,13 @@ def _is_batched(product: JaxprEqn) -> bool:
 def _has_softmax(region: Region) -> bool:
     """Whether it takes its rows' maxima, or sums exponentials along them."""
     producers = region.function.producers
-
-    def is_exponential(atom: Atom) -> bool:
-        while (maker := region.function.producer_of(atom)) and move_of(maker) is not None:
-            atom = maker.invars[0]
-        return bool(maker and maker.primitive.name == "exp")
-
     by_row = (producers[variable] for variable in region.views if not region.is_full(variable))
     return any(
         each.primitive.name == "reduce_max"
-        or (each.primitive.name == "reduce_sum" and is_exponential(each.invars[0]))
+        or (
+            each.primitive.name == "reduce_sum"
+            and is_made_by(region.function, each.invars[0], "exp")
+        )
         for each in by_row
     )
 

@@ -47,6 +47,13 @@ def move_of(equation: JaxprEqn) -> View | None:
     return moves.view_of(equation)
 
 
+def is_made_by(function: Function, atom: Atom, primitive: str) -> bool:
+    """But for moves."""
+    while (maker := function.producer_of(atom)) and move_of(maker) is not None:
+        atom = maker.invars[0]
+    return bool(function.producer_of(atom, primitive))
+
+
 def operand_views(equation: JaxprEqn) -> list[View] | None:
     """From the result's index to each operand's, for a move or an elementwise equation."""
     if (move := move_of(equation)) is not None:

@@ -6,7 +6,6 @@ the equations that make them, so that its body holds the whole region.
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from jaxops._framework import placement
 from jaxops._graph import moves
 from jaxops._graph.atoms import arrays_of, is_static, variables
 from jaxops._graph.function import Function, looked_up, renamed
@@ -15,7 +14,7 @@ from jaxops._graph.rewriting import Match, Replacement, Rule, rule
 from jaxops._graph.scans import Scan
 from jaxops._jax.core import Atom, JaxprEqn, Var, type_of
 from jaxops.dropin.attention.choice import regions_of
-from jaxops.dropin.attention.region import Region
+from jaxops.dropin.attention.region import Region, is_made_by
 from jaxops.dropin.fusion import elementwise
 from jaxops.primitives.padded_view import to_padded_p
 
@@ -46,14 +45,6 @@ def _is_large_and_cheap(function: Function, variable: Var, sizes: Collection[int
     return is_free or elementwise.is_elementwise(maker)
 
 
-def _is_padded_view(function: Function, variable: Var) -> bool:
-    """Of rows that a loop can read as they are."""
-    maker = function.producer_of(variable)
-    while maker and moves.view_of(maker) is not None:
-        maker = function.producer_of(maker.invars[0])
-    return bool(maker and maker.primitive is to_padded_p)
-
-
 def _take_in_masks(function: Function, scan: Scan, sizes: Collection[int]) -> bool:
     """JAX moves what all layers share out of the loop, at the size that the layers use."""
     spread = {
@@ -80,14 +71,8 @@ def _hand_over(forward: Scan, backward: Scan, variable: Var) -> None:
     """Makes one of the first body's variables an input of the second."""
     if variable in forward.fixed:
         backward.fixed[variable] = forward.fixed[variable]
-    elif variable in forward.sliced:
-        backward.sliced[variable] = forward.sliced[variable]
     else:
-        aval, length = type_of(variable), forward.equation.params["length"]
-        found = (result for result, inner in forward.stacked.items() if inner is variable)
-        whole = placement.sharding_over(aval.sharding.mesh, [()] * (1 + aval.ndim))
-        stack = next(found, None) or Var(aval.update(shape=(length, *aval.shape), sharding=whole))
-        forward.stacked[stack], backward.sliced[variable] = variable, stack
+        backward.sliced[variable] = forward.stack_of(variable)
 
 
 def _recompute(
@@ -100,7 +85,7 @@ def _recompute(
 
     def again(variable: Var) -> bool:
         """Of what else is saved, such as dropout's choices, only repeats are made again."""
-        if variable in in_regions or _is_padded_view(body, variable):
+        if variable in in_regions or is_made_by(body, variable, to_padded_p.name):
             return True
         is_move = moves.view_of(body.producers[variable]) is not None
         is_spread = is_move or variable not in saved

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 
-from jaxops._framework import placement
 from jaxops._graph import moves, views
 from jaxops._graph.atoms import arrays_of, is_static, variables
 from jaxops._graph.canonical import canonical
@@ -19,17 +18,11 @@ from jaxops._graph.scans import Scan
 from jaxops._graph.tagging import is_accelerated
 from jaxops._graph.views import View
 from jaxops._jax.core import Atom, JaxprEqn, Var, type_of
-from jaxops._jax.equations import CHECKPOINTS, PLAIN_CALLS, has_own_placement
+from jaxops._jax.equations import PLAIN_CALLS, has_own_placement
 
 
 def _inlined(body: Function) -> Function:
-    """A checkpoint has done its work, unless it must keep XLA from sharing values."""
-
-    def inlines(call: JaxprEqn) -> bool:
-        is_done = call.primitive.name in CHECKPOINTS and call.params["prevent_cse"] is False
-        return (is_done or call.primitive.name in PLAIN_CALLS) and not has_own_placement(call)
-
-    return canonical(body, inlines)
+    return canonical(body, lambda c: c.primitive.name in PLAIN_CALLS and not has_own_placement(c))
 
 
 def _term(body: Function, total: Var, end: Atom) -> tuple[JaxprEqn, View] | None:
@@ -74,16 +67,6 @@ def sum_after_loop(match: Match) -> Replacement | None:
     # It keeps no more than the loop does already, so a scan over microbatches stays small.
     room = sum(type_of(variable).size for variable in scan.sliced)
 
-    def stack_of(factor: Var) -> Atom:
-        if factor in scan.sliced:
-            return scan.sliced[factor]
-        aval = type_of(factor)
-        whole = placement.sharding_over(aval.sharding.mesh, [()] * (1 + aval.ndim))
-        found = (result for result, inner in scan.stacked.items() if inner is factor)
-        stack = next(found, None) or Var(aval.update(shape=(length, *aval.shape), sharding=whole))
-        scan.stacked[stack] = factor
-        return stack
-
     for (total, start), (result, end) in zip(
         [*scan.carried.items()], [*scan.final.items()], strict=True
     ):
@@ -96,7 +79,7 @@ def sum_after_loop(match: Match) -> Replacement | None:
         del scan.carried[total], scan.final[result]
         names = "dimension_numbers", "precision", "preferred_element_type"
         params = tuple((name, product.params[name]) for name in names)
-        stacks = map(stack_of, variables(product.invars))
+        stacks = map(scan.stack_of, variables(product.invars))
         after += match.replace(_sum, start, *stacks, results=[result], view=view, params=params)
     if not after:
         return None

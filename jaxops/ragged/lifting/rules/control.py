@@ -145,9 +145,8 @@ def _scan(match: RaggedMatch) -> list[Value]:
         inner = batch.inner()
         results = run(inner, params["jaxpr"], [*match.inputs[:fixed], *carry, *slices])
         pairs = zip(carry, results, strict=False)
-        return [_uniform(inner, new) if old.varies else new for old, new in pairs], results[
-            carried:
-        ]
+        carry = [_uniform(inner, new) if old.varies else new for old, new in pairs]
+        return carry, results[carried:]
 
     slices = [
         dataclasses.replace(x, data=jnp.moveaxis(x.data, int(x.varies), 0), shape=x.shape[1:])

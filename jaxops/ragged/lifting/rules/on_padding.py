@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._core import pixels
 from jaxops._graph.atoms import ELEMENTWISE
 from jaxops._graph.rewriting import require
 from jaxops._jax.core import Tracer
@@ -215,15 +216,11 @@ def _top_k(match: RaggedMatch) -> list[Value]:
     _require_room(match, x, match.shape)
     values, places = _mixing(match, [padded.filled(batch, x, _neutral("max", x.dtype))])
     # Of equal values the first wins, so padding is chosen only in place of a NaN that ranks lower.
-    last = by_row(batch.size(x.shape[match.params.get("axis", -1)] - 1), len(x.shape))
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        is_nan = jnp.isnan(padded.filled(batch, x, 0).data).any(
-            match.params.get("axis", len(x.shape) - 1) + 1, keepdims=True
-        )
-        data = values.data * jnp.sqrt(
-            jnp.where(is_nan & (places.data > last), -1, 1).astype(x.dtype)
-        )
-        values = padded.value(batch, data, match.shape)
+    axis = match.params.get("axis", -1) % len(x.shape)
+    last = by_row(batch.size(x.shape[axis] - 1), len(x.shape))
+    has_nan = jnp.isnan(padded.filled(batch, x, 0).data).any(axis + 1, keepdims=True)
+    data = pixels.nan_unless(~has_nan | (places.data <= last), values.data)
+    values = padded.value(batch, data, match.shape)
     return [values, padded.value(batch, jnp.minimum(places.data, last), match.shape)]
 
 
