@@ -216,6 +216,9 @@ OTHERS = {
         + x[x[:, 1].argmin()]
         + jnp.median(x)
     ),
+    "factorised": lambda w, x: jnp.linalg.cholesky(
+        jnp.tanh(x * w["vector"]).reshape(-1, 4, 4) + 5 * jnp.eye(4)
+    ).reshape(x.shape),
     "top_k": lambda w, x: sum(lax.top_k(jnp.concatenate([x, x * w["vector"]]).T, 2)),
     "reflected_to_a_multiple": lambda w, x: (
         jnp.pad(x, ((0, -x.shape[0] % 8), (0, 0)), "reflect").reshape(-1, 8, WIDTH).mean(1)
