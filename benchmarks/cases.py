@@ -225,6 +225,7 @@ class StockModel:
     sides: tuple[int, int] | None = None  # if ragged, each side is uniform between these
     positions: int = 0  # the rows of its table of positions, if not as many as it has tokens
     aligns: bool = False  # the loss is CTC's, on a label for every fourth output
+    dtype: str = "float32"  # of the activations; the parameters are always float32
     tag: str = ""
 
     def work(self) -> tuple[float, float]:

@@ -255,7 +255,8 @@ def _stock_model(case: cases.StockModel, variant: str) -> Program:
 
     def train() -> Any:
         for inputs, loss_of in batches:
-            loss = loss_of(model(*inputs))
+            with torch.autocast("cpu", torch.bfloat16, enabled=case.dtype == "bfloat16"):
+                loss = loss_of(model(*inputs))
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.cases import StockModel
-from benchmarks.stock.network import Network, add_noise, zero_kernels
+from benchmarks.stock.network import Network, add_noise, cast_kernels, zero_kernels
 
 
 class DoubleConv(eqx.Module):
@@ -23,8 +23,8 @@ class DoubleConv(eqx.Module):
 
     def __call__(self, x: jax.Array, state: eqx.nn.State) -> tuple[jax.Array, eqx.nn.State]:
         for conv, norm in zip(self.convs, self.norms, strict=True):
-            x, state = norm(conv(x), state)
-            x = jax.nn.relu(x)
+            y, state = norm(conv(x).astype(jnp.float32), state)
+            x = jax.nn.relu(y.astype(x.dtype))
         return x, state
 
 
@@ -67,7 +67,7 @@ def network(case: StockModel) -> Network:
     parameters, static, state = initialise()
 
     def apply(parameters: Any, state: eqx.nn.State, x: jax.Array) -> Any:
-        model = eqx.combine(parameters, static)
+        model, x = eqx.combine(cast_kernels(parameters, case.dtype), static), x.astype(case.dtype)
         if case.sides:  # x holds one sample, and `ragged.vmap` names the axis
             y, state = model(x[0], jax.tree.map(lambda a: a, state))
             return y[None], state

@@ -23,4 +23,9 @@ def network(case: StockModel) -> Network:
     impala: Any = hk.without_apply_rng(hk.transform_with_state(forward))
     initialise = jax.jit(lambda x: zero_kernels(impala.init(jax.random.key(0), x)))
     parameters, state = initialise(*batch_of(case, channels_first=False).inputs)
-    return Network(impala.apply, add_noise(parameters), state)
+
+    def apply(*arrays: Any) -> Any:
+        parameters, state, x = jax.tree.map(lambda array: array.astype(case.dtype), arrays)
+        return impala.apply(parameters, state, x)
+
+    return Network(apply, add_noise(parameters), state)

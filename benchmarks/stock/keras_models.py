@@ -23,6 +23,7 @@ def network(case: StockModel) -> Network:
             return np.zeros(shape, dtype)
 
     keras.utils.set_random_seed(0)
+    keras.config.set_dtype_policy(case.dtype if case.dtype == "float32" else f"mixed_{case.dtype}")
     with keras.utils.custom_object_scope({"VarianceScaling": Zeros}):
         model = keras.applications.EfficientNetB0(
             weights=None, input_shape=case.sample, classifier_activation=None
@@ -30,6 +31,7 @@ def network(case: StockModel) -> Network:
         if case.shallow:
             features = keras.layers.GlobalAveragePooling2D()(model.get_layer("block2b_add").output)
             model = keras.Model(model.input, keras.layers.Dense(1000)(features))
+    keras.config.set_dtype_policy("float32")
     return Network(
         functools.partial(model.stateless_call, training=True),
         add_noise([variable.value for variable in model.trainable_variables]),

@@ -137,8 +137,15 @@ def network(case: StockModel) -> Network:
         state = dict(model.init(jax.random.key(0), *inputs))
         return zero_kernels(state.pop("params")), state
 
+    def with_dtype(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        """As if each layer had been given `dtype=`."""
+        if case.dtype != "float32" and getattr(context.module, "dtype", False) is None:
+            object.__setattr__(context.module, "dtype", jnp.dtype(case.dtype))
+        return method(*args, **kwargs)
+
     def apply(parameters: Any, state: Any, *inputs: jax.Array) -> Any:
-        return model.apply({"params": parameters, **state}, *inputs, mutable=["batch_stats"])
+        with nn.intercept_methods(with_dtype):
+            return model.apply({"params": parameters, **state}, *inputs, mutable=["batch_stats"])
 
     parameters, state = initialise(*batch_of(case, channels_first=False).inputs)
     return Network(apply, add_noise(parameters), state)

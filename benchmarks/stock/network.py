@@ -29,6 +29,11 @@ def _is_kernel(array: jax.Array) -> bool:
     return sum(size > 1 for size in array.shape) > 1
 
 
+def cast_kernels(parameters: Any, dtype: str) -> Any:
+    """Mixed precision by hand, for a library whose layers take no `dtype=`."""
+    return jax.tree.map(lambda p: p.astype(dtype) if p.ndim > 1 else p, parameters)
+
+
 def zero_kernels(parameters: Any) -> Any:
     """Under `jit` this drops their random initialisers, which compile for longer than a step."""
     return jax.tree.map(lambda p: jnp.zeros_like(p) if _is_kernel(p) else p, parameters)

@@ -20,7 +20,7 @@ class ConvNeXtBlock(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = nnx.gelu(self.expand(self.norm(self.depthwise(x))), approximate=False)
-        return x + self.scale[...] * self.project(y)
+        return x + self.scale[...].astype(x.dtype) * self.project(y)
 
 
 class ConvNeXt(nnx.Module):
@@ -91,6 +91,7 @@ def network(case: StockModel) -> Network:
 
     def apply(parameters: Any, state: Any, x: jax.Array) -> tuple[jax.Array, Any]:
         model = nnx.merge(graph, parameters, state, copy=True)
+        model.set_attributes(dtype=jnp.dtype(case.dtype))
         return model(x), nnx.state(model, nnx.Not(nnx.Param))
 
     return Network(apply, add_noise(parameters), state)

@@ -36,6 +36,7 @@ def build(model: str | StockModel) -> tuple[Callable[..., Any], tuple[Any, ...]]
     def loss(parameters: Any, state: Any, inputs: Any, target: jax.Array) -> tuple[jax.Array, Any]:
         output, state = network.apply(parameters, state, *inputs)
         batch.check(output.shape)
+        output = output.astype(jnp.float32)
         if case.aligns:
             return ctc_loss(output, target), state
         if not case.classifies:

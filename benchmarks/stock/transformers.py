@@ -15,7 +15,8 @@ def _feed_forward(x: jax.Array, activation: str) -> jax.Array:
 
 def _positions(module: nn.Module, x: jax.Array, rows: int = 0) -> jax.Array:
     _, length, width = x.shape
-    return x + module.param("positions", nn.initializers.zeros, (rows or length, width))[:length]
+    table = module.param("positions", nn.initializers.zeros, (rows or length, width))
+    return x + table[:length].astype(x.dtype)
 
 
 class Encoder(nn.Module):
@@ -38,7 +39,7 @@ class ViT(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         x = nn.Conv(384, (16, 16), 16, "VALID")(x).reshape(len(x), -1, 384)
-        token = self.param("token", nn.initializers.zeros, (1, 1, 384))
+        token = self.param("token", nn.initializers.zeros, (1, 1, 384)).astype(x.dtype)
         x = jnp.concatenate([jnp.tile(token, (len(x), 1, 1)), x], 1)
         return nn.Dense(1000)(Encoder(self.depth)(_positions(self, x, self.positions))[:, 0])
 

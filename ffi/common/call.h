@@ -47,6 +47,10 @@ constexpr int64_t size_of(DataType type) {
   return kSizes[int(type)];
 }
 
+constexpr bool is_computed_in_float32(DataType type) {
+  return type == DataType::kFloat32 || size_of(type) == 2;
+}
+
 constexpr bool is_complex(DataType type) {
   return type == DataType::kComplex64 || type == DataType::kComplex128;
 }
@@ -93,6 +97,11 @@ struct Tensor {
     require(type == wanted_type && shape == wanted, name, " is ", type, shape, ", but the other ",
             "arguments need ", wanted_type, wanted);
     return *this;
+  }
+  // As `expect`, but any two types that are computed in float32 go together.
+  const Tensor& expect_mixed(std::string_view name, DataType other, const Shape& wanted) const {
+    const bool mixes = is_computed_in_float32(type) && is_computed_in_float32(other);
+    return expect(name, mixes ? type : other, wanted);
   }
   const Tensor& expect_floats(std::string_view name, int64_t min_rank) const {
     require(type < DataType::kInt32, name, " is ", type, "; it must be a float type");
@@ -169,6 +178,13 @@ class Attributes {
 // Whether the images' channels come right after the batch axis. Only the CPU takes that.
 inline bool is_channels_first(const Attributes& attributes) {
   return attributes.has("channels_first") && attributes.flag("channels_first");
+}
+
+// The type to which a product rounds its float32 factors as it reads them.
+inline DataType rounded_type(const Attributes& attributes) {
+  if (!attributes.has("rounded")) return DataType::kFloat32;
+  return attributes.choice<bool>("rounded", {"bfloat16", "float16"}) ? DataType::kFloat16
+                                                                     : DataType::kBFloat16;
 }
 
 struct Call {

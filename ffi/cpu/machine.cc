@@ -2,9 +2,12 @@
 #include "ffi/cpu/machine.h"
 
 #include "ffi/cpu/runtime/caches.h"
+#include "ffi/cpu/vector/multiply_add.h"
 
 #if JAXOPS_AVX512
 #include <cpuid.h>
+#elif JAXOPS_BFDOT
+#include <sys/auxv.h>
 #endif
 
 namespace jaxops::cpu {
@@ -25,7 +28,11 @@ Machine detect() {
   __cpuid_count(7, 1, eax, ebx, ecx, edx);
   if (eax & 1 << 5) machine.bfloat16_speed = amd ? machine.multiply_add_speed : 1;
   __cpuid_count(7, 0, eax, ebx, ecx, edx);
-  if (edx & 1 << 22) machine.bfloat16_speed = 4;
+  if (edx & 1 << 22 && machine.bfloat16_speed > 0) machine.bfloat16_speed = 4;
+  machine.multiplies_pairs = amd && machine.bfloat16_speed > 0;
+#elif JAXOPS_BFDOT
+  constexpr unsigned long kBFloat16 = 1 << 14;  // HWCAP2_BF16, which older headers lack
+  machine.multiplies_pairs = getauxval(AT_HWCAP2) & kBFloat16;
 #endif
   return machine;
 }
@@ -50,6 +57,11 @@ const RegisterInfo kCachesInfo("caches", [] {
 Machine Machine::of(const Context& context) {
   Machine machine = kDetected;
   if (context.caches.l1) machine.caches = context.caches;
+  if (context.forced_kernel == "pairs") {
+    machine.multiplies_pairs |= !kHasPairInstruction || machine.bfloat16_speed > 0;
+  } else if (!context.forced_kernel.empty() && context.forced_kernel != "own") {
+    machine.multiplies_pairs = false;
+  }
   return machine;
 }
 

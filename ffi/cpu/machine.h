@@ -64,7 +64,6 @@ inline constexpr int kTileVectors = kRegisters / 8, kTileRows = kRegisters * 3 /
   X(OnednnLine, 1.77, 1.39)         /* a vector of the kernel, read again for each line of pixels */ \
   X(OnednnSum, 2.79, 2.38)          /* a vector of a pixel's sums */ \
   X(OnednnSlice, 82000, 100000) \
-  X(Convert, 0.5, 0.5)              /* XLA widening or narrowing a value */ \
   X(Transpose, 2.5, 2.5)            /* XLA transposing a value, allowing that about half cancel */
 // clang-format on
 
@@ -93,8 +92,10 @@ struct Machine {
   // Relative to the CPU on which the costs were fitted. The second is 0 without bfloat16
   // arithmetic.
   double multiply_add_speed, bfloat16_speed;
+  // Whether our microkernels take bfloat16 values two to a lane.
+  bool multiplies_pairs = false;
 
-  // This CPU, with the cache sizes that a test has put in the context, if any.
+  // This CPU, with the cache sizes and the kernel that a test has put in the context, if any.
   static Machine of(const Context& context);
 
   // The working set that a core can afford: its L2, and a little of the L3, into which that spills

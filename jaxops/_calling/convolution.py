@@ -1,6 +1,6 @@
 """Argument checks, and the handling of bias and residual, for all kinds of convolution."""
 
-from typing import overload
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxops._core import checks
 from jaxops._core.accumulate import wide_type
 from jaxops._core.activations import Activation
+from jaxops._core.parameters import Casts
 from jaxops._framework import placement
 from jaxops._framework.factory import call
 from jaxops.primitives.activation import activation_p
@@ -82,6 +83,13 @@ def broadcast_residual(
             f"{op}: residual has shape {residual.shape}; it must broadcast to the output's "
             f"shape, {shape}."
         ) from None
+
+
+def product_options(op: str, groups: int, precision: Any, x: jax.Array) -> dict[str, Any]:
+    """The fields of a geometry that say how it multiplies."""
+    checked = checks.precision(op, precision)
+    rounds = x.dtype == jnp.float32 and checks.names_bfloat16(precision)
+    return {"groups": groups, "precision": checked, "casts": Casts("bfloat16" if rounds else "")}
 
 
 def unfused_epilogue(

@@ -13,7 +13,9 @@ import numpy as np
 Implementation = Literal["native", "xla"] | None
 PerAxis = int | Sequence[int]
 
-FLOAT_TYPES = tuple(map(np.dtype, (jnp.float32, jnp.float64, jnp.bfloat16, jnp.float16)))
+NARROW_TYPES = np.dtype(jnp.bfloat16), np.dtype(jnp.float16)
+WIDENING_TYPES = np.dtype(jnp.float32), *NARROW_TYPES  # kernels compute these in float32
+FLOAT_TYPES = np.dtype(jnp.float32), np.dtype(jnp.float64), *NARROW_TYPES
 CONVOLUTION_TYPES = FLOAT_TYPES + tuple(map(np.dtype, (jnp.complex64, jnp.complex128)))
 # Strides, padding and sizes stay below this, so that their products fit 64 bits.
 MAX_EXTENT = 2**31 - 1
@@ -76,6 +78,16 @@ def implementation(op: str, value: Implementation) -> Implementation:
     return value
 
 
+def names_bfloat16(value: jax.lax.PrecisionLike) -> bool:
+    """Whether a precision asks for bfloat16 products; None follows JAX's setting."""
+    if is_sequence(value) and len(value) == 2:
+        return all(map(names_bfloat16, value))
+    chosen = jax.config.jax_default_matmul_precision if value is None else value  # type: ignore[attr-defined]
+    preset = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
+    spelled_out = jax.lax.DotAlgorithm(jnp.bfloat16, jnp.bfloat16, jnp.float32)
+    return chosen in ("bfloat16", preset.name, preset, spelled_out)
+
+
 def precision(op: str, value: jax.lax.PrecisionLike) -> jax.lax.Precision:
     """The stricter of a pair; None follows `jax.default_matmul_precision`."""
     if is_sequence(value) and len(value) == 2:
@@ -86,7 +98,8 @@ def precision(op: str, value: jax.lax.PrecisionLike) -> jax.lax.Precision:
     if isinstance(chosen, str) and chosen in presets.__members__:
         chosen = presets[chosen]
     if isinstance(chosen, presets | jax.lax.DotAlgorithm):  # full precision satisfies any of them
-        return jax.lax.Precision.DEFAULT if chosen == presets.DEFAULT else jax.lax.Precision.HIGHEST
+        is_rough = chosen == presets.DEFAULT or names_bfloat16(chosen)
+        return jax.lax.Precision.DEFAULT if is_rough else jax.lax.Precision.HIGHEST
     try:
         return jax.lax.Precision(chosen)
     except (ValueError, TypeError):

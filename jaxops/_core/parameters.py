@@ -20,6 +20,27 @@ class Epilogue:
     activation: Activation = dataclasses.field(default_factory=Activation)
 
 
+class Casts(NamedTuple):
+    """What a product's CPU kernel converts itself. Its arrays may then differ in type.
+
+    Attributes:
+      rounded: the 16-bit type to which it rounds a float32 factor, if any.
+      result: the result's type, if it is not the first operand's.
+    """
+
+    rounded: str = ""
+    result: str = ""
+
+    def attributes(self) -> dict[str, str]:
+        return {"rounded": self.rounded} if self.rounded else {}
+
+    def result_of(self, first: Any, shape: Sequence[int]) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(shape, self.result or first.dtype)]
+
+
+NO_CASTS = Casts()
+
+
 @dataclasses.dataclass(frozen=True)
 class ConvGeometry:
     """A dense convolution, apart from its batch and channel counts.
@@ -33,6 +54,7 @@ class ConvGeometry:
     precision: jax.lax.Precision
     channels_first: bool = False
     transposed: bool = False  # the caller's op is the input gradient; only `explain` cares
+    casts: Casts = NO_CASTS
 
     @property
     def output_size(self) -> tuple[int, ...]:
@@ -54,6 +76,7 @@ class RaggedGeometry:
     groups: int = 1
     precision: jax.lax.Precision = jax.lax.Precision.DEFAULT
     transposed: bool = False  # as in ConvGeometry
+    casts: Casts = NO_CASTS
     channels_first: ClassVar[bool] = False
 
     @property

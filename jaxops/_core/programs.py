@@ -34,9 +34,12 @@ class Operation(enum.IntEnum):
     WHERE_LESS = 23  # c if a < b else d
     ROW_SUM = 24  # of the whole row, for each of its values
     ROW_MAX = 25
+    ROUND_TO_BFLOAT16 = 26
+    ROUND_TO_FLOAT16 = 27
 
 
 REDUCTIONS = Operation.ROW_SUM, Operation.ROW_MAX
+ROUNDINGS = {"bfloat16": Operation.ROUND_TO_BFLOAT16, "float16": Operation.ROUND_TO_FLOAT16}
 MAX_VALUES = MAX_RAGGED_COLUMNS = MAX_REDUCED_COLUMNS = 4096
 
 
@@ -72,6 +75,7 @@ class FusedLoop:
       ragged: whether a last operand has each image's number of rows. The images, and then the
         spare rows, are the slices, and only arrays without rows have an entry for each.
       slices: if not 0, the slices of a whole array. The aliased ones may then have any shape.
+      types: the results', if not all are float32. Only a whole array may be narrower.
     """
 
     program: Program
@@ -81,6 +85,11 @@ class FusedLoop:
     aliases: tuple[tuple[int, int], ...] = ()
     ragged: bool = False
     slices: int = 0
+    types: tuple[str, ...] = ()
+
+    @property
+    def result_types(self) -> tuple[str, ...]:
+        return self.types or ("float32",) * len(self.results)
 
 
 class Strided(NamedTuple):
@@ -118,9 +127,11 @@ class ScoreLoop:
       products: how many of the program's first inputs are products.
       operands: two matrices for each of those, with a line for each row and for each column; the
         program's other inputs; and the factor of each result that is a product.
-      multiplies: for each result, whether it sums a factor's lines, weighted by the output.
+      multiplies: for each result, 1 if it sums a factor's lines, weighted by the output, or 2 if
+        those weights may also be rounded to the factor's type.
       samples: for a ragged loop, the strides from the batch's axes to a sample's number. Two last
         operands then have each sample's real rows and columns, and results are 0 elsewhere.
+      types: the results', if not all are float32. Only a product may be narrower.
     """
 
     size: tuple[int, ...]
@@ -128,8 +139,13 @@ class ScoreLoop:
     products: int
     operands: tuple[Strided, ...]
     results: tuple[Strided, ...]
-    multiplies: tuple[bool, ...]
+    multiplies: tuple[int, ...]
     samples: tuple[int, ...] | None = None
+    types: tuple[str, ...] = ()
+
+    @property
+    def result_types(self) -> tuple[str, ...]:
+        return self.types or ("float32",) * len(self.results)
 
     def axes_of(self, array: Strided) -> list[tuple[int, int]]:
         """Each axis's size and stride, with the lines' last. A stride of 0 has a size of 1."""

@@ -36,9 +36,7 @@ class Declaration:
       twin: the same computation in plain JAX, on one member of the ensemble.
       attributes: the FFI call's attributes, which exported functions store; see
         `ffi/common/call.h`. None means that the twin always runs, by design.
-      types: by platform, the types that the handler takes, if not the four float types. A
-        16-bit type is widened to float32 around the call if it is not listed, or if the CPU's
-        planner prefers that.
+      types: by platform, the types that the handler takes, if it refuses some that the op takes.
       aliases: operand index to the index of the result that may overwrite it.
       mixes: for a primitive whose operands and results all have one shape, the one axis,
         counted from the end, along which it mixes values, or 0 if it is elementwise. Devices

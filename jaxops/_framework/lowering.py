@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from jaxops._core import native
-from jaxops._framework import channels_first, custom_call, placement, planning
+from jaxops._framework import channels_first, custom_call, placement
 from jaxops._framework.declaration import Declaration
-from jaxops._jax.core import Primitive, Shaped, ir, mlir, of_arrays
+from jaxops._jax.core import Primitive, ir, mlir, of_arrays
 
 
 def run_twin(declaration: Declaration, *operands: jax.Array, **params: Any) -> list[jax.Array]:
@@ -28,14 +28,6 @@ def run_twin(declaration: Declaration, *operands: jax.Array, **params: Any) -> l
     return channels_first.transposed(declaration, on_members, operands, params)
 
 
-def handler_type(declaration: Declaration, platform: str, dtype: np.dtype) -> np.dtype | None:
-    """The type in which the platform's handler takes data of `dtype`, if it can."""
-    types = declaration.types.get(platform)
-    if types is None or dtype.name in types:
-        return dtype
-    return np.dtype(np.float32) if dtype.itemsize == 2 else None
-
-
 def why_not_native(declaration: Declaration, platform: str, dtype: np.dtype) -> str | None:
     backend = native.BACKENDS.get(platform)
     if backend is None:
@@ -44,7 +36,7 @@ def why_not_native(declaration: Declaration, platform: str, dtype: np.dtype) -> 
         return backend.error
     if declaration.target not in backend.targets:
         return f"it has no {platform} kernel"
-    if handler_type(declaration, platform, dtype) is None:
+    if dtype.name not in declaration.types.get(platform, [dtype.name]):
         return f"its {platform} kernel does not take {dtype.name}"
     return None
 
@@ -57,32 +49,6 @@ def why_xla_is_preferred(
     if implementation is None and platform != "cpu" and declaration.gpu_prefers_xla(**params):
         return f"XLA fuses it well on {platform}"
     return None
-
-
-def as_handled(
-    declaration: Declaration,
-    platform: str,
-    operands: Sequence[Shaped],
-    results: Sequence[Shaped],
-    params: Mapping[str, Any],
-) -> tuple[list[jax.ShapeDtypeStruct], list[jax.ShapeDtypeStruct]]:
-    """The operands and the results, with the types in which the handler gets them."""
-    dtype = operands[0].dtype
-    handled = handler_type(declaration, platform, dtype)
-    optional = (
-        platform == "cpu"
-        and dtype.itemsize == 2
-        and dtype.name in declaration.types.get(platform, ())
-    )
-    if optional and not planning.cpu_takes_as_given(declaration, operands, results, params):
-        handled = np.dtype(np.float32)
-
-    def retyped(avals: Sequence[Shaped]) -> list[jax.ShapeDtypeStruct]:
-        return [
-            jax.ShapeDtypeStruct(a.shape, handled if a.dtype == dtype else a.dtype) for a in avals
-        ]
-
-    return retyped(operands), retyped(results)
 
 
 def decomposition(
@@ -100,25 +66,13 @@ def decomposition(
 
 def _run_native(
     declaration: Declaration,
-    platform: str,
     ctx: mlir.LoweringRuleContext,
     params: Mapping[str, Any],
     *operands: jax.Array,
 ) -> list[jax.Array]:
-    def cast(arrays: Sequence[jax.Array], types: Sequence[Shaped]) -> list[jax.Array]:
-        return [array.astype(aval.dtype) for array, aval in zip(arrays, types, strict=True)]
-
     before, after = of_arrays(ctx.avals_in), of_arrays(ctx.avals_out)
-    taken, given = as_handled(declaration, platform, before, after, params)
-    outputs = custom_call.run(
-        declaration,
-        params,
-        cast(operands, taken),
-        given,
-        types=before,
-        devices=custom_call.count_devices(ctx.module_context),
-    )
-    return cast(outputs, after)
+    devices = custom_call.count_devices(ctx.module_context)
+    return custom_call.run(declaration, params, operands, after, types=before, devices=devices)
 
 
 @functools.cache
@@ -154,7 +108,7 @@ def _lower(
     ):
         reason = why_not_native(declaration, platform, of_arrays(ctx.avals_in)[0].dtype)
         if reason is None:
-            function = functools.partial(_run_native, declaration, platform, ctx, params)
+            function = functools.partial(_run_native, declaration, ctx, params)
         elif implementation == "native":
             raise NotImplementedError(
                 f"{declaration.name}: implementation='native' cannot be met: {reason}. "

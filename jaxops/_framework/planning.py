@@ -19,7 +19,6 @@ def plan(
     results: Sequence[Shaped],
     params: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """For operands and results with the types that the handler sees."""
     module = native.BACKENDS[platform].module
     assert module is not None
     attributes = ffi_attributes(declaration, params)
@@ -37,7 +36,7 @@ def cpu_takes_as_given(
     results: Sequence[Shaped],
     params: Mapping[str, Any],
 ) -> bool:
-    """Whether the call is faster as it is than with XLA widening or transposing around it.
+    """Whether the call is faster as it is than with XLA transposing around it.
 
     The handler runs either form on any CPU, so an exported function does not depend on the answer.
     """

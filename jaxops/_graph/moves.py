@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxops._core.checks import NARROW_TYPES
 from jaxops._graph import views
 from jaxops._graph.atoms import arrays_of, is_static
 from jaxops._graph.function import Function
@@ -51,6 +52,14 @@ def permutation_of(equation: JaxprEqn | None) -> View | None:
 def keeps_order(equation: JaxprEqn | None) -> bool:
     view = permutation_of(equation)
     return view is not None and view == views.identity(views.size_of(view))
+
+
+def widens(equation: JaxprEqn) -> bool:
+    """Whether it casts a 16-bit float to float32, which changes no value."""
+    if equation.primitive.name != "convert_element_type":
+        return False
+    source, result = map(type_of, arrays_of(equation))
+    return source.dtype in NARROW_TYPES and result.dtype == np.float32
 
 
 def before_reshapes(function: Function, atom: Atom, stops: Container[Var] = ()) -> Atom:

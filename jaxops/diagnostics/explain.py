@@ -11,7 +11,6 @@ from jaxops._framework import custom_call, planning
 from jaxops._framework.declaration import BATCH, Declaration, Role
 from jaxops._framework.factory import DECLARATIONS
 from jaxops._framework.lowering import (
-    as_handled,
     decomposition,
     why_not_native,
     why_xla_is_preferred,
@@ -91,14 +90,8 @@ class _Explainer:
         if reason := why_not_native(declaration, self.platform, dtype):
             return {"reason": reason}
         operands, results = self._on_one_device(declaration, equation, params)
-        handled = as_handled(declaration, self.platform, operands, results, params)
-        plan = planning.plan(declaration, self.platform, *handled, params)
-        widened = f"widened to {handled[0][0].dtype}" if handled[0][0].dtype != dtype else ""
-        return {
-            "kernel": plan["kernel"],
-            "reorders": ", ".join(filter(None, (plan["reorders"], widened))),
-            "workspace_bytes": plan["workspace_bytes"],
-        }
+        plan = planning.plan(declaration, self.platform, operands, results, params)
+        return {name: plan[name] for name in ("kernel", "reorders", "workspace_bytes")}
 
     def _ours(self, equation: JaxprEqn) -> Iterator[Step]:
         declaration = DECLARATIONS[equation.primitive]

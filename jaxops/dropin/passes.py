@@ -15,6 +15,7 @@ from jaxops.dropin.fusion.fuse import fuse
 from jaxops.dropin.fusion.gaussian import is_gaussian
 from jaxops.dropin.fusion.in_place import write_in_place
 from jaxops.dropin.rules import (
+    casts,
     centred_sum,
     clamp_mask,
     convolution,
@@ -61,10 +62,14 @@ def passes(devices: int) -> dict[str, Callable[[Function], Function]]:
         return Pass(rule) if devices == 1 else Pass()
 
     spelling = Pass(padding.pad_before_conv, padding.crop_after_conv, scaling.product_without_sum)
+    precision = Pass(casts.bfloat16_products)
     # A scan may be outside `accelerate`, and only its layers inside.
-    scans = Pass(scores_in_scans(lambda body: spelling(inline(body))), only_accelerated=False)
+    scans = Pass(
+        scores_in_scans(lambda body: precision(spelling(inline(body)))), only_accelerated=False
+    )
     return {
         "padding": spelling,
+        "precision": precision,
         "attention": (lambda function: fuse_scores(scans(function))) if devices == 1 else Pass(),
         "loops": on_one_device(loop_sums.sum_after_loop),
         "products": Pass(convolution.convolution, dense.dense),
@@ -79,6 +84,7 @@ def passes(devices: int) -> dict[str, Callable[[Function], Function]]:
         ),
         "other_products": on_one_device(matmul.matmul),
         "epilogues": Pass(epilogue.epilogue),
+        "casts": Pass(casts.join_casts),
         "fusion": functools.partial(fuse, devices=devices),
         "in_place": on_one_device(write_in_place),
     }

@@ -13,6 +13,7 @@ from jaxops._calling.convolution import (
     broadcast_residual,
     check_kernel,
     check_ranks,
+    product_options,
     unfused_epilogue,
 )
 from jaxops._calling.running import Run, operation
@@ -130,7 +131,7 @@ def conv(
     )
     window = make_window("conv", taps, strides, dilation, padding, ceil_mode)
     input_size = data.shape[2:] if channels_first else data.shape[1:-1]
-    geometry = ConvGeometry(input_size, window, groups, checks.precision("conv", precision))
+    geometry = ConvGeometry(input_size, window, **product_options("conv", groups, precision, data))
     shape = [data.shape[0], *geometry.output_size]
     shape.insert(axis, outputs)
     resolved = resolve_activation(run, "conv", activation, implementation, axis, data.dtype)

@@ -16,6 +16,7 @@ from jaxops._calling.convolution import (
     broadcast_residual,
     check_kernel,
     check_ranks,
+    product_options,
     unfused_epilogue,
 )
 from jaxops._calling.running import Run, operation
@@ -281,11 +282,7 @@ def conv_transpose(
         _check_transposed_kernel(*operands) if transpose_kernel else check_kernel(_OP, *operands)
     )
     growths = _growths(taps, strides, dilation, padding)
-    product: dict[str, Any] = {
-        "groups": groups,
-        "precision": checks.precision(_OP, precision),
-        "transposed": True,
-    }
+    product = product_options(_OP, groups, precision, data) | {"transposed": True}
     params: dict[str, Any] = {
         "transpose_kernel": bool(transpose_kernel),
         "implementation": implementation,

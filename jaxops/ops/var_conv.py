@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxops._calling import ragged_batch
 from jaxops._calling.activation_argument import ActivationLike, resolve_activation
-from jaxops._calling.convolution import broadcast_residual, check_kernel
+from jaxops._calling.convolution import broadcast_residual, check_kernel, product_options
 from jaxops._calling.running import Run, operation
 from jaxops._core import checks
 from jaxops._core.activations import Activation
@@ -57,7 +57,7 @@ def convolve(
     taps, outputs, groups = check_kernel(op, x.channels, weights, bias, groups)
     window = make_window(op, taps, strides, dilation, padding, ceil_mode)
     geometry = ragged_batch.make_geometry(
-        op, x, window, capacity, groups=groups, precision=checks.precision(op, precision)
+        op, x, window, capacity, **product_options(op, groups, precision, data)
     )
     sizes, rows = ragged_batch.output_sizes(op, x, geometry), geometry.output_capacity
     if isinstance(residual, LoDTensor):

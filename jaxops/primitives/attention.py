@@ -57,7 +57,6 @@ def _attributes(attention: Attention, varied: int = 3) -> dict[str, Any]:
     }
 
 
-_TYPES = {"cpu": ("float32", "float64")}
 attention_p = declare(
     name="attention",
     op="attention",
@@ -65,7 +64,6 @@ attention_p = declare(
     roles=lambda attention: (_inputs(attention), [_each(attention)] * 2),
     twin=reference.forward,
     attributes=_attributes,
-    types=_TYPES,
 )
 attention_tangent_p = declare(
     name="attention_tangent",
@@ -92,7 +90,6 @@ attention_grad_p = declare(
     ),
     twin=reference.gradient,
     attributes=_attributes,
-    types=_TYPES,
 )
 
 

@@ -30,6 +30,7 @@ def product_attributes(
 ) -> dict[str, Any]:
     """The attributes that dense and ragged convolutions share, beyond their window."""
     attributes = {"groups": geometry.groups, "precision": geometry.precision.name.lower()}
+    attributes |= geometry.casts.attributes()
     if epilogue is not None:
         attributes |= {"bias": epilogue.bias, "residual": epilogue.residual}
         attributes |= activations.attributes(activation=epilogue.activation)
@@ -54,9 +55,11 @@ def _images(
 
 def kernel_shape(
     x: Shaped, dy: Shaped, *_: Shaped, geometry: ConvGeometry | RaggedGeometry
-) -> list[tuple[int, ...]]:
+) -> list[jax.ShapeDtypeStruct]:
     taps, axis = (axis.taps for axis in geometry.window), 2 if geometry.channels_first else -1
-    return [(x.shape[0], *taps, x.shape[axis] // geometry.groups, dy.shape[axis])]
+    return geometry.casts.result_of(
+        x, (x.shape[0], *taps, x.shape[axis] // geometry.groups, dy.shape[axis])
+    )
 
 
 def _channels_last(geometry: ConvGeometry, **_: object) -> dict[str, ConvGeometry] | None:
@@ -67,18 +70,15 @@ def _channels_last(geometry: ConvGeometry, **_: object) -> dict[str, ConvGeometr
 _COMMON: dict[str, Any] = {
     "attributes": _attributes,
     "channels_last": _channels_last,
-    "types": {
-        "cpu": ("float32", "float64", "bfloat16", "complex64", "complex128"),
-        "cuda": tuple(dtype.name for dtype in checks.FLOAT_TYPES),
-    },
+    "types": {"cuda": tuple(dtype.name for dtype in checks.FLOAT_TYPES)},
 }
 
 conv_p = declare(
     name="conv",
     op="conv",
-    results=lambda x, w, *_, geometry, epilogue: [
-        _images(geometry, x.shape[:2], geometry.output_size, w.shape[-1])
-    ],
+    results=lambda x, w, *_, geometry, epilogue: geometry.casts.result_of(
+        x, _images(geometry, x.shape[:2], geometry.output_size, w.shape[-1])
+    ),
     roles=lambda geometry, epilogue: (
         [BATCH, WHOLE] + [WHOLE] * epilogue.bias + [BATCH] * epilogue.residual,
         [BATCH],
@@ -90,9 +90,9 @@ conv_input_grad_p = declare(
     name="conv_input_grad",
     op="conv",
     direction="input gradient",
-    results=lambda dy, w, geometry: [
-        _images(geometry, dy.shape[:2], geometry.input_size, w.shape[-2] * geometry.groups)
-    ],
+    results=lambda dy, w, geometry: geometry.casts.result_of(
+        dy, _images(geometry, dy.shape[:2], geometry.input_size, w.shape[-2] * geometry.groups)
+    ),
     roles=([BATCH, WHOLE], [BATCH]),
     twin=reference.input_gradient,
     **_COMMON,
@@ -121,9 +121,9 @@ def for_channels_first(
         return geometry
     first = dataclasses.replace(geometry, channels_first=True)
     x, y = (
-        jax.ShapeDtypeStruct((1, batch, count, *size), dtype if dtype.itemsize > 2 else np.float32)
+        jax.ShapeDtypeStruct((1, batch, count, *size), dtype)
         for count, size in ((channels, geometry.input_size), (outputs, geometry.output_size))
     )
-    w = jax.ShapeDtypeStruct(kernel_shape(x, y, geometry=first)[0], x.dtype)
+    (w,) = kernel_shape(x, y, geometry=first)
     call = DECLARATIONS[conv_kernel_grad_p], (x, y), (w,), {"geometry": first}
     return first if planning.cpu_takes_as_given(*call) else geometry

@@ -1,17 +1,19 @@
-"""A loop of elementwise steps and sums, in float32. `dropin/fusion` makes these while lowering,
-after every transformation, so they need no derivatives.
+"""A loop of elementwise steps and sums, computed in float32. `dropin/fusion` makes these while
+lowering, after every transformation, so they need no derivatives.
 
 Arrays are `(E, slices, rows, columns)`, with 1 where they are broadcast or summed.
 """
 
+import jax
+
 from jaxops._core.programs import FusedLoop
-from jaxops._framework.declaration import BATCH, WHOLE, Roles
+from jaxops._framework.declaration import BATCH, WHOLE, Results, Roles
 from jaxops._framework.factory import declare
 from jaxops._jax.core import ShapedArray
 from jaxops.reference import fused_loop as reference
 
 
-def _results(*operands: ShapedArray, loop: FusedLoop) -> list[tuple[int, ...]]:
+def _results(*operands: ShapedArray, loop: FusedLoop) -> Results:
     shapes: list[tuple[int, ...]]
     if loop.ragged:
         slices = operands[-1].shape[1] + 1
@@ -21,7 +23,7 @@ def _results(*operands: ShapedArray, loop: FusedLoop) -> list[tuple[int, ...]]:
         shapes = [(*leading, *kept) for kept in loop.results]
     for operand, result in loop.aliases:
         shapes[result] = operands[operand].shape
-    return shapes
+    return list(map(jax.ShapeDtypeStruct, shapes, loop.result_types))
 
 
 def _roles(loop: FusedLoop) -> Roles:

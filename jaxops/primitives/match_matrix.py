@@ -44,7 +44,6 @@ _PRIMITIVES = {
             "x_max_size": max_size_attribute(matching.left),
             "y_max_size": max_size_attribute(matching.right),
         },
-        types={"cpu": ("float32", "float64")},
     )
     for wrt, name, twin in (
         ("out", "match_matrix", reference.forward),

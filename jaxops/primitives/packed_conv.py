@@ -7,6 +7,8 @@ they have no derivatives and no twins. `ffi/common/calls/` lists their operands.
 import dataclasses
 from typing import Any, NoReturn
 
+import jax
+
 from jaxops._core.parameters import ConvGeometry, Epilogue
 from jaxops._framework.declaration import BATCH, WHOLE, Roles
 from jaxops._framework.factory import DECLARATIONS, declare
@@ -42,15 +44,13 @@ def _no_twin(*_: Any, **__: Any) -> NoReturn:
     raise NotImplementedError("a packed kernel runs only on the CPU that packed it.")
 
 
-_COMMON: dict[str, Any] = {"twin": _no_twin, "types": {"cpu": ("float32",)}}
-
 pack_kernel_p = declare(
     name="pack_kernel",
     op="pack_kernel",
-    results=lambda w, packing, size: [(1, size)],
+    results=lambda w, packing, size: [jax.ShapeDtypeStruct((1, size), "float32")],
     roles=([WHOLE], [WHOLE]),
     attributes=lambda packing, size: packing.attributes(),
-    **_COMMON,
+    twin=_no_twin,
 )
 
 
@@ -71,7 +71,7 @@ def _declare_packed(plain: Primitive) -> Primitive:
         results=results,
         roles=lambda packing, fills_spare_rows, **params: like.roles(**params),
         attributes=attributes,
-        **_COMMON,
+        twin=_no_twin,
     )
 
 
@@ -106,5 +106,5 @@ conv_chain_p = declare(
     results=_chain_results,
     roles=_chain_roles,
     attributes=_chain_attributes,
-    **_COMMON,
+    twin=_no_twin,
 )

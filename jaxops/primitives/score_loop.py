@@ -7,8 +7,10 @@ operand keeps its shape: were a decoder's cache reshaped, XLA would update two c
 import math
 from collections.abc import Sequence
 
+import jax
+
 from jaxops._core.programs import ScoreLoop, Strided
-from jaxops._framework.declaration import WHOLE, Roles
+from jaxops._framework.declaration import WHOLE, Results, Roles
 from jaxops._framework.factory import declare
 from jaxops.reference import score_loop as reference
 
@@ -17,10 +19,12 @@ def _flat(arrays: Sequence[Strided]) -> list[int]:
     return [n for a in arrays for n in (a.offset, a.width, *a.strides, a.stride)]
 
 
-def _results(*_: object, loop: ScoreLoop) -> list[tuple[int, ...]]:
+def _results(*_: object, loop: ScoreLoop) -> Results:
     return [
-        (a.capacity * a.pitch or math.prod(size for size, _ in loop.axes_of(a)),)
-        for a in loop.results
+        jax.ShapeDtypeStruct(
+            (a.capacity * a.pitch or math.prod(size for size, _ in loop.axes_of(a)),), dtype
+        )
+        for a, dtype in zip(loop.results, loop.result_types, strict=True)
     ]
 
 

@@ -15,7 +15,6 @@ from jaxops.reference import topk_avg_pool as reference
 _COMMON: dict[str, Any] = {
     "roles": ([WHOLE] * 4, [WHOLE]),
     "attributes": lambda top: {"ks": top.ks, "max_size": max_size_attribute(top.input)},
-    "types": {"cpu": ("float32", "float64")},
 }
 
 topk_avg_pool_p = declare(

@@ -36,18 +36,14 @@ def _output_rows(sizes: Sequence[jax.Array], geometry: RaggedGeometry) -> jax.Ar
     return jnp.sum(pixels.areas(geometry.output_sizes(sizes)), axis=-1, dtype=jnp.int32)
 
 
-_COMMON: dict[str, Any] = {
-    "roles": _roles,
-    "attributes": _attributes,
-    "types": {"cpu": ("float32", "float64")},
-}
+_COMMON: dict[str, Any] = {"roles": _roles, "attributes": _attributes}
 
 var_conv_p = declare(
     name="var_conv",
     op="var_conv",
-    results=lambda x, w, *_, geometry, epilogue: [
-        (x.shape[0], geometry.output_capacity, w.shape[-1])
-    ],
+    results=lambda x, w, *_, geometry, epilogue: geometry.casts.result_of(
+        x, (x.shape[0], geometry.output_capacity, w.shape[-1])
+    ),
     twin=reference.forward,
     **_COMMON,
 )
@@ -55,9 +51,9 @@ var_conv_input_grad_p = declare(
     name="var_conv_input_grad",
     op="var_conv",
     direction="input gradient",
-    results=lambda dy, w, *_, geometry: [
-        (dy.shape[0], geometry.input_capacity, w.shape[-2] * geometry.groups)
-    ],
+    results=lambda dy, w, *_, geometry: geometry.casts.result_of(
+        dy, (dy.shape[0], geometry.input_capacity, w.shape[-2] * geometry.groups)
+    ),
     twin=reference.input_gradient,
     **_COMMON,
 )

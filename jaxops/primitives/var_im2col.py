@@ -35,7 +35,6 @@ def _taps(geometry: RaggedGeometry) -> int:
 _COMMON: dict[str, Any] = {
     "roles": lambda geometry: ([WHOLE] * (1 + geometry.rank), [WHOLE]),
     "attributes": window_attributes,
-    "types": {"cpu": ("float32", "float64")},
 }
 
 var_im2col_p = declare(

@@ -42,6 +42,8 @@ _FUNCTIONS: dict[Operation, Callable[..., jax.Array]] = {
     Operation.WHERE_LESS: lambda a, b, c, d: jnp.where(a < b, c, d),
     Operation.ROW_SUM: lambda a: a.sum(-1, keepdims=True),
     Operation.ROW_MAX: _row_max,
+    Operation.ROUND_TO_BFLOAT16: lambda a: a.astype(jnp.bfloat16),
+    Operation.ROUND_TO_FLOAT16: lambda a: a.astype(jnp.float16),
 }
 
 
@@ -57,7 +59,9 @@ def run_program(
     Only the `real` values count, and the outputs are 0 at the others.
     """
     constants = np.array(program.constants, np.int32).view(np.float32)
-    values = [jnp.broadcast_to(value, shape) for value in (*operands, *constants)]
+    values = [
+        jnp.broadcast_to(value.astype(jnp.float32), shape) for value in (*operands, *constants)
+    ]
     reduced = {}
     for operation, inputs in program.steps:
         given = [values[i] for i in inputs]
@@ -104,4 +108,4 @@ def forward(*operands: jax.Array, loop: FusedLoop) -> list[jax.Array]:
     results = _results(whole, loop)
     for operand, result in loop.aliases:
         results[result] = results[result].reshape(operands[operand].shape)
-    return results
+    return [y.astype(dtype) for y, dtype in zip(results, loop.result_types, strict=True)]

@@ -26,7 +26,7 @@ def _written(values: jax.Array, layout: Strided, loop: ScoreLoop) -> jax.Array:
 
 def _forward(operands: Sequence[jax.Array], loop: ScoreLoop, real: Any) -> list[jax.Array]:
     arrays = [_read(a, layout, loop) for a, layout in zip(operands, loop.operands, strict=True)]
-    paired, first_factor = 2 * loop.products, len(arrays) - sum(loop.multiplies)
+    paired, first_factor = 2 * loop.products, len(arrays) - sum(map(bool, loop.multiplies))
     inputs = [
         jnp.einsum("...rxd,...xcd->...rc", *arrays[i : i + 2], precision="highest")
         for i in range(0, paired, 2)
@@ -38,7 +38,7 @@ def _forward(operands: Sequence[jax.Array], loop: ScoreLoop, real: Any) -> list[
         for result, multiplies in zip(loop.results, loop.multiplies, strict=True)
     ]
 
-    def result(output: jax.Array, layout: Strided, multiplies: bool) -> jax.Array:
+    def result(output: jax.Array, layout: Strided, multiplies: int) -> jax.Array:
         if not multiplies:
             return _written(output[..., None], layout, loop)
         subscripts = "...rc,...rxd->...xcd" if layout.strides[-1] else "...rc,...xcd->...rxd"
@@ -50,7 +50,8 @@ def _forward(operands: Sequence[jax.Array], loop: ScoreLoop, real: Any) -> list[
         return _written(sums, layout, loop)
 
     outputs = run_program(loop.program, inputs, loop.size, kept, real)
-    return list(map(result, outputs, loop.results, loop.multiplies))
+    results = map(result, outputs, loop.results, loop.multiplies)
+    return [y.astype(dtype) for y, dtype in zip(results, loop.result_types, strict=True)]
 
 
 def forward(*operands: jax.Array, loop: ScoreLoop) -> list[jax.Array]:

@@ -55,10 +55,11 @@ struct AttentionCall {
     if (attributes.flag("key_lengths")) key_lengths = take();
     check_lengths();
 
+    const DataType wide = size_of(query->type) == 2 ? DataType::kFloat32 : query->type;
     const Shape encoded = leading_.then({batch, queries, heads, value_width});
     y = &(is_gradient ? *take() : call.results[0]).expect("y", query->type, encoded);
     statistics = &(is_gradient ? *take() : call.results[1])
-                      .expect("statistics", query->type, leading_.then({batch, heads, queries, 2}));
+                      .expect("statistics", wide, leading_.then({batch, heads, queries, 2}));
     if (!is_gradient) return;
     dy = &call.operands[0].expect("dy", query->type, encoded);
     dquery = &call.results[0].expect("dquery", query->type, query->shape);

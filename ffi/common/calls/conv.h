@@ -3,6 +3,8 @@
 //   forward       (x, w, [sizes], [bias], [residual]) -> y
 //   input grad    (y, w, [sizes]) -> x          where y and x hold dy and dx
 //   kernel grad   (x, y, [sizes]) -> w
+//
+// On the CPU, each array may be any of float32, bfloat16 and float16.
 #pragma once
 
 #include "ffi/common/call.h"
@@ -13,11 +15,13 @@ namespace jaxops {
 
 enum class Direction { kForward, kInputGrad, kKernelGrad };
 enum class Precision { kDefault, kHigh, kHighest };
+enum class Types { kSame, kMixed };  // that a handler takes
 
 // What dense and ragged calls share. The direction says which of x, w and y is written.
 struct ConvOperands {
   Direction direction;
-  DataType type;
+  Types types;
+  DataType type, rounded;  // x's, and as `rounded_type` gives it
   Precision precision;
   Activation activation;
   bool channels_first;
@@ -38,8 +42,11 @@ struct ConvOperands {
   }
 
  protected:
-  ConvOperands(const Call& call, Direction direction, size_t size_operands, int64_t channel_axis)
+  ConvOperands(const Call& call, Direction direction, size_t size_operands, int64_t channel_axis,
+               Types types)
       : direction(direction),
+        types(types),
+        rounded(rounded_type(call.attributes)),
         precision(call.attributes.choice<Precision>("precision", {"default", "high", "highest"})),
         channels_first(is_channels_first(call.attributes)),
         groups(call.attributes.integer("groups", 1)) {
@@ -61,14 +68,18 @@ struct ConvOperands {
             " output channels");
     if (forward) activation = Activation::decode(call.attributes);
     if (has_bias) bias = &call.operands[2 + size_operands];
-    if (has_residual) residual = &call.operands.back().expect("residual", type, y->shape);
+    if (has_residual) residual = &expect(call.operands.back(), "residual", y->shape);
+  }
+
+  const Tensor& expect(const Tensor& tensor, std::string_view name, const Shape& shape) const {
+    return types == Types::kMixed ? tensor.expect_mixed(name, type, shape)
+                                  : tensor.expect(name, type, shape);
   }
 
   void expect_kernel(const Shape& leading, const Shape& window) {
     members = leading.elements();
-    w->expect("the kernel", type,
-              leading.then(window).then({input_channels / groups, output_channels}));
-    if (bias) bias->expect("bias", type, leading.then({output_channels}));
+    expect(*w, "the kernel", leading.then(window).then({input_channels / groups, output_channels}));
+    if (bias) expect(*bias, "bias", leading.then({output_channels}));
   }
 };
 
@@ -78,11 +89,13 @@ struct ConvCall : ConvOperands {
   Spatial input{1, 1, 1}, output{1, 1, 1}, window{1, 1, 1};
   Spatial strides{1, 1, 1}, dilation{1, 1, 1}, low_padding{0, 0, 0};
 
-  ConvCall(const Call& call, Direction direction, bool takes_channels_first = false)
+  ConvCall(const Call& call, Direction direction, bool takes_channels_first = false,
+           Types types = Types::kSame)
       : ConvOperands(call, direction, 0,
                      takes_channels_first && is_channels_first(call.attributes)
                          ? -1 - call.attributes.integers("strides", -1, 1).rank()
-                         : -1) {
+                         : -1,
+                     types) {
     const Shape& given_strides = call.attributes.integers("strides", -1, 1);
     rank = given_strides.rank();
     require(1 <= rank && rank <= 3, "strides=", given_strides, " must have 1 to 3 entries");
@@ -107,7 +120,7 @@ struct ConvCall : ConvOperands {
     }
     Shape image(output.end() - rank, output.end());
     image.insert(channels_first ? image.begin() : image.end(), output_channels);
-    y->expect("y", type, x->shape.first(leading + 1).then(image));
+    expect(*y, "y", x->shape.first(leading + 1).then(image));
     expect_kernel(x->shape.first(leading), Shape(window.end() - rank, window.end()));
   }
 };

@@ -3,6 +3,8 @@
 // The loop runs over (*slices, rows, columns). An operand has 1 for an axis along which it is
 // broadcast, and a result has 1 for the rows or the columns if it is summed along them.
 //
+// Steps are computed in float32. Operands and whole results may also be bfloat16 or float16.
+//
 // If `slices` is not 0, it counts a whole array's slices, and `aliases` has pairs of an operand and
 // a result. Those are whole arrays, in any shape.
 //
@@ -66,15 +68,15 @@ struct FusedLoopCall {
   }
 
   // Where an operand's part of a slice starts.
-  const float* slice_of(const Array& operand, int64_t slice) const {
+  int64_t offset_of(const Array& operand, int64_t slice) const {
     int64_t offset = 0, stride = operand.slice_size;
-    if (operand.is_reshaped) return operand.tensor->as<float>() + (areas ? 0 : slice * stride);
+    if (operand.is_reshaped) return areas ? 0 : slice * stride;
     for (int64_t axis = slices.rank() - 1; axis >= 0; --axis) {
       const int64_t size = operand.tensor->shape[axis];
       if (size > 1) offset += slice % size * stride;
       stride *= size, slice /= slices[axis];
     }
-    return operand.tensor->as<float>() + offset;
+    return offset;
   }
 
  private:
@@ -91,7 +93,7 @@ struct FusedLoopCall {
   Array describe(std::string_view name, const Tensor& tensor, int value, bool broadcasts,
                  bool aliased) const {
     const int64_t whole = checked_product(areas ? 1 : whole_slices_, rows, columns);
-    if (whole_slices_ && tensor.type == DataType::kFloat32 && tensor.shape.elements() == whole &&
+    if (whole_slices_ && is_computed_in_float32(tensor.type) && tensor.shape.elements() == whole &&
         aliased)
       return {{true, true, value}, &tensor, rows * columns, true};
     Shape wanted = slices.then({rows, columns});
@@ -99,10 +101,10 @@ struct FusedLoopCall {
       if (tensor.shape[axis] == 1 && (broadcasts || axis >= slices.rank())) wanted[axis] = 1;
     }
     if (areas && wanted.dim(-2) == rows) wanted[1] = 1;
-    tensor.expect(name, DataType::kFloat32, wanted);
-    return {{wanted.dim(-2) == rows, wanted.dim(-1) == columns, value},
-            &tensor,
-            wanted.dim(-2) * wanted.dim(-1)};
+    const LoopProgram::Port port{wanted.dim(-2) == rows, wanted.dim(-1) == columns, value};
+    broadcasts || port.is_full() ? tensor.expect_mixed(name, DataType::kFloat32, wanted)
+                                 : tensor.expect(name, DataType::kFloat32, wanted);
+    return {port, &tensor, wanted.dim(-2) * wanted.dim(-1)};
   }
 
   int64_t whole_slices_;

@@ -20,7 +20,8 @@ namespace jaxops {
   X(Add, 2) X(Subtract, 2) X(Multiply, 2) X(Divide, 2) X(MultiplyAdd, 3) X(Maximum, 2) \
   X(Minimum, 2) X(Less, 2) X(LessEqual, 2) X(Equal, 2) X(NotEqual, 2) X(Where, 3) X(Negative, 1) \
   X(Abs, 1) X(Sqrt, 1) X(Exp, 1) X(Expm1, 1) X(Log, 1) X(Log1p, 1) X(Tanh, 1) X(Logistic, 1) \
-  X(Erf, 1) X(Erfc, 1) X(WhereLess, 4) X(RowSum, 1) X(RowMax, 1)
+  X(Erf, 1) X(Erfc, 1) X(WhereLess, 4) X(RowSum, 1) X(RowMax, 1) \
+  X(RoundToBFloat16, 1) X(RoundToFloat16, 1)
 // clang-format on
 
 struct LoopProgram {

@@ -2,7 +2,8 @@
 //
 // The attributes `left`, `right` and `result` label each array's last axes: 0 for the rows, 1 for
 // the columns, 2 for the summed axis, and from 3 on, the batch axes. An operand that lacks a batch
-// axis is repeated along it. No array ends in a batch axis.
+// axis is repeated along it. No array ends in a batch axis. Each may be any of float32,
+// bfloat16 and float16.
 #pragma once
 
 #include <algorithm>
@@ -58,7 +59,7 @@ struct MatmulCall {
       stride = checked_product(stride, wanted[axis] = sizes[label]);
     }
     array.strides.back() = stride;
-    tensor.expect(name, call.results[0].type, leading_.then(wanted));
+    tensor.expect_mixed(name, call.results[0].type, leading_.then(wanted));
     return array;
   }
 

@@ -1,4 +1,4 @@
-// FFI arguments of float32 convolution with prepacked weights. These calls have one member. A
+// FFI arguments of convolution with prepacked weights. These calls have one member. A
 // packed kernel suits only the library that made it, so they are never exported.
 //
 //   pack_kernel                     w -> packed

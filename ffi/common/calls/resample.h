@@ -33,13 +33,10 @@ struct ResampleCall {
     const int64_t axis = source.shape.rank() - 2;
     members = leading.elements(), outer = source.shape.elements(member_axes, axis);
     inputs = source.shape[axis], outputs = target.shape.dim(-2), inner = source.shape.dim(-1);
-    const auto floats = [](const Tensor& tensor, std::string_view name, const Shape& shape) {
-      return &tensor.expect(name, DataType::kFloat32, shape);
-    };
-    x = floats(source, "x", source.shape);
-    y = floats(target, "y", source.shape.first(axis).then({outputs, inner}));
+    x = &source.expect_mixed("x", DataType::kFloat32, source.shape);
+    y = &target.expect("y", x->type, source.shape.first(axis).then({outputs, inner}));
     if (by == kWeights) {
-      floats(*table, "weights", leading.then({inputs, outputs}));
+      table->expect("weights", DataType::kFloat32, leading.then({inputs, outputs}));
       return;
     }
     require(by == kScatter || inputs > 0, "x has no positions to gather");

@@ -4,13 +4,14 @@
 // The loop runs over `size`, which is (*batch, rows, columns). The operands are:
 //   - for each of the first `products` inputs of the program, a matrix with a line for each row and
 //     one with a line for each column. The input is the dot products of those lines;
-//   - an array for each other input, float32 or bool;
+//   - an array for each other input, which may be bool;
 //   - for each result that is a product, the matrix whose lines it sums, weighted by its output.
 //
 // An array may have any shape. The attributes `operands` and `results` give each one's layout: its
 // offset, its lines' width, a stride for each axis of `size`, and the stride along a line. An array
 // that is no matrix has lines of width 1. A result is summed along an axis whose stride is 0.
-// `multiplies` says which results are products.
+// `multiplies` is 1 for a result that is a product, or 2 if its weights may also be rounded to its
+// matrix's type. Steps are computed in float32. Operands and products may be bfloat16 or float16.
 //
 // A ragged loop has `samples`, the strides from the batch's axes to a sample's number, and two last
 // operands with each sample's real rows and columns. It runs over those alone, and its results are
@@ -53,6 +54,7 @@ struct ScoreLoopCall {
     Kind kind;
     Array factor;    // of a product
     bool is_shared;  // several positions of the batch add to the same values
+    bool may_round;  // a product's weights, to its factor's type
 
     bool sums_rows() const { return kind == kColumnProduct || (kind == kValues && !row_stride); }
   };
@@ -109,10 +111,13 @@ struct ScoreLoopCall {
       const bool is_product = kind != Result::kValues, by_row = kind == Result::kRowProduct;
       require(!is_product || (by_row ? array.row_stride || rows == 1 : !array.row_stride),
               "a product's result must have a line for each row, or for each column");
-      results.push_back(
-          {is_product ? array : values(array), kind,
-           is_product ? matrix(*next++, !by_row, array.width) : Array{},
-           std::count(array.batch_strides.begin(), array.batch_strides.end(), 0) > 0});
+      require(is_product ? array.tensor->type != DataType::kBool
+                         : array.tensor->type == DataType::kFloat32,
+              "a result is ", array.tensor->type, "; it must be float32, or 16 bits for a product");
+      results.push_back({is_product ? array : values(array), kind,
+                         is_product ? matrix(*next++, !by_row, array.width) : Array{},
+                         std::count(array.batch_strides.begin(), array.batch_strides.end(), 0) > 0,
+                         multiplies[results.size()] > 1});
       program.outputs.push_back({true, is_product || array.column_stride > 0, value});
     }
   }
@@ -178,8 +183,8 @@ struct ScoreLoopCall {
     std::vector<Array> arrays;
     for (int64_t i = 0; i < count; ++i, at += each) {
       const Tensor& tensor = tensors[i];
-      require(tensor.type == DataType::kFloat32 || tensor.type == DataType::kBool, "one of the ",
-              name, " is ", tensor.type, "; it must be float32 or bool");
+      require(is_computed_in_float32(tensor.type) || tensor.type == DataType::kBool, "one of the ",
+              name, " is ", tensor.type, "; it must be float32, bfloat16, float16 or bool");
       require(!packed || packed[i] <= kRealColumns, "each entry of packed must be 0, 1 or 2");
       const auto end = at + each;
       arrays.push_back({&tensor, at[0], at[1], Shape(at + 2, end - 3), end[-3], end[-2], end[-1],
@@ -196,10 +201,10 @@ struct ScoreLoopCall {
 
   static const Array& matrix(const Array& array, bool by_row, int64_t width) {
     const int64_t along = by_row ? array.row_stride : array.column_stride;
-    require(array.tensor->type == DataType::kFloat32 && array.width == width &&
+    require(array.tensor->type != DataType::kBool && array.width == width &&
                 !(by_row ? array.column_stride : array.row_stride) &&
                 (along == 1 || array.stride == 1),
-            "a matrix must be float32, as wide as its partner, and have a stride of 1");
+            "a matrix must hold floats, be as wide as its partner, and have a stride of 1");
     return array;
   }
 
@@ -221,8 +226,7 @@ struct ScoreLoopCall {
     std::sort(axes.begin(), axes.end());
     int64_t covered = 1;
     for (const auto& [stride, size] : axes) covered = stride == covered ? covered * size : 0;
-    require(result.tensor->type == DataType::kFloat32 && covered == elements_of(result),
-            "a result must be float32, and its strides must cover it once");
+    require(covered == elements_of(result), "a result's strides must cover it once");
   }
 
   Shape size_, sample_strides_;

@@ -10,9 +10,10 @@ namespace jaxops {
 struct VarConvCall : ConvOperands {
   RaggedWindow window;
 
-  VarConvCall(const Call& call, Direction direction)
-      : ConvOperands(call, direction, RaggedSizes::rank_of(call), -1),
-        window(RaggedWindow::decode(call, 2, *x, *y)) {
+  VarConvCall(const Call& call, Direction direction, Types types = Types::kSame)
+      : ConvOperands(call, direction, RaggedSizes::rank_of(call), -1, types),
+        window(
+            RaggedWindow::decode(call, 2, *x, {type, expect(*y, "the output", y->shape).shape})) {
     const Spatial taps = window.each(&WindowAxis::taps);
     expect_kernel(RaggedShape::leading_axes(*x), Shape(taps.end() - window.rank, taps.end()));
   }

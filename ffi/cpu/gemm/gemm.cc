@@ -158,7 +158,16 @@ struct PanelProduct {
   const PostOps<T>* post_ops;
 };
 
-template <int kRows, int kVectors, typename T, typename Left>
+template <bool kPaired, int kLane = 0, typename V, typename Factors>
+JAXOPS_INLINE V multiply_step(V sum, V vector, Factors factors) {
+  if constexpr (kPaired) {
+    return multiply_add_pairs<kLane>(sum, vector, factors);
+  } else {
+    return multiply_add<kLane>(sum, vector, factors);
+  }
+}
+
+template <int kRows, int kVectors, bool kPaired, typename T, typename Left>
 JAXOPS_INLINE void multiply_tile(const PanelProduct<T, Left>& panel, int64_t row, int64_t lines) {
   // A large tile leaves issue slots free, so it prefetches one line in each step, not all up front.
   const char* wanted[kMaxLines];
@@ -191,7 +200,8 @@ JAXOPS_INLINE void multiply_tile(const PanelProduct<T, Left>& panel, int64_t row
           unroll<kVectors>([&](auto j) JAXOPS_LAMBDA {
             const Vec<T> loaded = column(j);
             unroll<kRows>([&](auto i) JAXOPS_LAMBDA {
-              tile[i][j] = multiply_add<decltype(lane)::value>(tile[i][j], loaded, value(i));
+              tile[i][j] =
+                  multiply_step<kPaired, decltype(lane)::value>(tile[i][j], loaded, value(i));
             });
           });
         } else {
@@ -200,7 +210,7 @@ JAXOPS_INLINE void multiply_tile(const PanelProduct<T, Left>& panel, int64_t row
           unroll<kRows>([&](auto i) JAXOPS_LAMBDA {
             const T factor = value(i);
             unroll<kVectors>([&](auto j) JAXOPS_LAMBDA {
-              tile[i][j] = multiply_add(tile[i][j], columns[j], factor);
+              tile[i][j] = multiply_step<kPaired>(tile[i][j], columns[j], factor);
             });
           });
         }
@@ -230,29 +240,29 @@ JAXOPS_INLINE void multiply_tile(const PanelProduct<T, Left>& panel, int64_t row
 }
 
 // The microkernel, on the tiles that cover these rows of a panel.
-template <int kRows, int kVectors, typename T, typename Left>
+template <int kRows, int kVectors, bool kPaired, typename T, typename Left>
 [[gnu::noinline]] void multiply_tiles(const PanelProduct<T, Left>& panel, Range rows) {
-  const int64_t products = kRows * kVectors * kLanes<T> * panel.depth;
+  const int64_t products = kRows * kVectors * kLanes<T> * panel.depth << kPaired;
   const int64_t lines = !panel.prefetcher ? 0
                         : kInterleavesPrefetch<kRows, kVectors>
                             ? panel.prefetcher->share(products, std::min(panel.depth, kMaxLines))
                             : panel.prefetcher->share(products);
   for (int64_t row = rows.begin; row < rows.end; row += kRows)
-    multiply_tile<kRows, kVectors>(panel, row, lines);
+    multiply_tile<kRows, kVectors, kPaired>(panel, row, lines);
 }
 
 // The table of microkernels, indexed by rows and then by vectors.
-template <typename T, typename Left, int... Index>
+template <bool kPaired, typename T, typename Left, int... Index>
 constexpr auto list_tile_kernels(std::integer_sequence<int, Index...>) {
   return std::array{
-      &multiply_tiles<Index / kTileVectors + 1, Index % kTileVectors + 1, T, Left>...};
+      &multiply_tiles<Index / kTileVectors + 1, Index % kTileVectors + 1, kPaired, T, Left>...};
 }
 
-template <typename T, typename Left>
-constexpr auto kTileKernels =
-    list_tile_kernels<T, Left>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
+template <bool kPaired, typename T, typename Left>
+constexpr auto kTileKernels = list_tile_kernels<kPaired, T, Left>(
+    std::make_integer_sequence<int, kTileRows * kTileVectors>{});
 
-template <typename T, typename Left>
+template <bool kPaired, typename T, typename Left>
 void multiply_panel(const PanelProduct<T, Left>& panel, Range rows, int64_t vectors) {
   // Two medium tiles are faster than a full one followed by a very short one.
   int64_t full = rows.size() / kTileRows, last = rows.size() % kTileRows, before_last = 0;
@@ -264,11 +274,27 @@ void multiply_panel(const PanelProduct<T, Left>& panel, Range rows, int64_t vect
   const auto run = [&](int64_t tiles, int64_t height) JAXOPS_LAMBDA {
     if (tiles == 0 || height == 0) return;
     const int64_t first = std::exchange(rows.begin, rows.begin + tiles * height);
-    kTileKernels<T, Left>[(height - 1) * kTileVectors + vectors - 1](panel, {first, rows.begin});
+    kTileKernels<kPaired, T, Left>[(height - 1) * kTileVectors + vectors - 1](panel,
+                                                                              {first, rows.begin});
   };
   run(full, kTileRows);
   run(1, before_last);
   run(1, last);
+}
+
+template <bool kPaired, typename T, typename Left>
+void multiply_panels(PanelProduct<T, Left> panel, const ProductShape& shape) {
+  Range rows{0, shape.rows};
+  for (int64_t vectors = ceil_div(shape.columns, kLanes<T>); vectors > 0; vectors -= kTileVectors) {
+    if constexpr (kHasWideTile<T>) {
+      if (vectors == kWideVectors) {
+        rows.begin = shape.rows / kWideRows * kWideRows;
+        multiply_tiles<kWideRows, kWideVectors, kPaired>(panel, {0, rows.begin});
+      }
+    }
+    multiply_panel<kPaired>(panel, rows, std::min<int64_t>(vectors, kTileVectors));
+    panel.right.data += panel.right.panel_step, panel.sums += kPanel<T>, panel.column += kPanel<T>;
+  }
 }
 
 }  // namespace
@@ -276,18 +302,12 @@ void multiply_panel(const PanelProduct<T, Left>& panel, Range rows, int64_t vect
 template <typename T, typename Left>
 void multiply(const ProductShape& shape, const Left& left, const RightMatrix<T>& right, T* sums,
               int64_t pitch, bool add, Prefetcher* prefetcher, const PostOps<T>* post_ops) {
-  PanelProduct<T, Left> panel{left, right, shape.depth, sums, pitch, 0, add, prefetcher, post_ops};
-  Range rows{0, shape.rows};
-  for (int64_t vectors = ceil_div(shape.columns, kLanes<T>); vectors > 0; vectors -= kTileVectors) {
-    if constexpr (kHasWideTile<T>) {
-      if (vectors == kWideVectors) {
-        rows.begin = shape.rows / kWideRows * kWideRows;
-        multiply_tiles<kWideRows, kWideVectors>(panel, {0, rows.begin});
-      }
-    }
-    multiply_panel(panel, rows, std::min<int64_t>(vectors, kTileVectors));
-    panel.right.data += right.panel_step, panel.sums += kPanel<T>, panel.column += kPanel<T>;
+  const int64_t steps = count_steps(shape.depth, right.paired);
+  const PanelProduct<T, Left> panel{left, right, steps, sums, pitch, 0, add, prefetcher, post_ops};
+  if constexpr (std::is_same_v<Left, LeftMatrix<float>>) {
+    if (right.paired) return multiply_panels<true>(panel, shape);
   }
+  multiply_panels<false>(panel, shape);
 }
 
 #define JAXOPS_INSTANTIATE_PRODUCT(T, Left)                                                       \

@@ -26,6 +26,10 @@ constexpr int64_t padded_pitch(int64_t size) {
   return pitch % (2 * line) == 0 ? pitch + line : pitch;
 }
 
+// The steps in which a microkernel takes `depth` values. If `paired`, each 32 bits of both its
+// operands hold two bfloat16 values that are neighbours in depth, and an odd last one has a zero.
+constexpr int64_t count_steps(int64_t depth, bool paired) { return (depth + paired) >> paired; }
+
 // The three forms of a product's left matrix. `below(n)` leaves out its first n rows.
 template <typename T>
 struct LeftMatrix {
@@ -60,16 +64,17 @@ template <typename T>
 struct RightMatrix {
   const T* data;
   int64_t panel_step, depth_step;
+  bool paired = false;  // k then counts steps, and the left operand must be a paired LeftMatrix
 
   static RightMatrix row_major(const T* data, int64_t pitch) { return {data, kPanel<T>, pitch}; }
 
   // Each panel is contiguous.
-  static RightMatrix packed(const T* data, int64_t depth, int64_t columns) {
+  static RightMatrix packed(const T* data, int64_t depth, int64_t columns, bool paired = false) {
     const int64_t width = std::min(kPanel<T>, round_up(columns, kLanes<T>));
-    return {data, depth * width, width};
+    return {data, count_steps(depth, paired) * width, width, paired};
   }
-  static int64_t packed_size(int64_t depth, int64_t columns) {
-    return ceil_div(columns, kPanel<T>) * packed(nullptr, depth, columns).panel_step;
+  static int64_t packed_size(int64_t depth, int64_t columns, bool paired = false) {
+    return ceil_div(columns, kPanel<T>) * packed(nullptr, depth, columns, paired).panel_step;
   }
 };
 
@@ -78,13 +83,15 @@ template <typename T>
 struct PackedMatrices {
   const T* data;
   int64_t depth, columns;
+  bool paired = false;
 
-  int64_t matrix_size() const { return RightMatrix<T>::packed_size(depth, columns); }
+  int64_t matrix_size() const { return RightMatrix<T>::packed_size(depth, columns, paired); }
 
   // The submatrix that starts at a row, and at a column that starts a panel.
   RightMatrix<T> part(int64_t matrix, int64_t row, int64_t column) const {
-    auto found = RightMatrix<T>::packed(data + matrix * matrix_size(), depth, columns);
-    found.data += column / kPanel<T> * found.panel_step + row * found.depth_step;
+    auto found = RightMatrix<T>::packed(data + matrix * matrix_size(), depth, columns, paired);
+    found.data +=
+        column / kPanel<T> * found.panel_step + count_steps(row, paired) * found.depth_step;
     return found;
   }
   void enqueue_prefetch(Prefetcher& prefetcher, int64_t matrix, Range rows, Range within) const {
@@ -110,10 +117,16 @@ void multiply(const ProductShape& shape, const Left& left, const RightMatrix<T>&
 
 // Packs `depth` rows of `columns` values into rows of panels like `layout`'s, starting at `to`,
 // with zeros up to a whole vector. Element (k, n) is from[k * pitch + n], or if `transposed`,
-// from[n * pitch + k].
-template <typename T, typename S>
-void pack_panels(T* to, const RightMatrix<T>& layout, const S* from, int64_t pitch, int64_t depth,
+// from[n * pitch + k]. Pairs are made from bfloat16, or by rounding float32.
+template <typename T>
+void pack_panels(T* to, const RightMatrix<T>& layout, Stored<T> from, int64_t pitch, int64_t depth,
                  int64_t columns, bool transposed);
+
+// The same for a left matrix, whose rows are then `to_pitch` apart. Element (i, k) is
+// from[i * pitch + k], or if `transposed`, from[k * pitch + i].
+template <typename T>
+LeftMatrix<T> pack_rows(T* to, int64_t to_pitch, Stored<T> from, int64_t pitch, int64_t rows,
+                        int64_t depth, bool transposed, bool paired);
 
 // The work of `count` products of this shape.
 template <typename T>

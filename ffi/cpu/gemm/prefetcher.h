@@ -22,10 +22,15 @@ class Prefetcher {
   // Queues `rows` rows of `size` values, `pitch` apart. If the queue is full, they are dropped.
   template <typename T>
   void add(const T* first, int64_t size, int64_t rows = 1, int64_t pitch = 0) {
+    add(Stored<T>(first), size, rows, pitch);
+  }
+  template <typename T>
+  void add(Stored<T> first, int64_t size, int64_t rows = 1, int64_t pitch = 0) {
     if (size <= 0 || rows <= 0 || full()) return;
     if (pitch == size) size *= std::exchange(rows, 1);
-    regions_[count_++] = {uintptr_t(first), size * sizeof(T), pitch * sizeof(T), rows};
-    lines_ += rows * ceil_div(size * sizeof(T), kLine);
+    const uintptr_t bytes = first.value_bytes();
+    regions_[count_++] = {uintptr_t(first.data()), size * bytes, pitch * bytes, rows};
+    lines_ += rows * ceil_div(size * bytes, kLine);
   }
 
   // Sets the rate so that the queue empties a little before this many multiply-adds are done.

@@ -9,15 +9,12 @@
 namespace jaxops::cpu {
 namespace {
 
-template <typename S>
+template <typename T>
 class ProductItem {
-  using Multiplied = typename ProductTypes<S>::Multiplied;
-  using Summed = typename ProductTypes<S>::Summed;
-  using Right = RightMatrix<Multiplied>;
-  static constexpr bool kConverts = !std::is_same_v<S, Multiplied>;
+  using Right = RightMatrix<T>;
 
  public:
-  ProductItem(const ProductBlocking& blocking, const ProductOperands<S>& operands, Range rows,
+  ProductItem(const ProductBlocking& blocking, const ProductOperands<T>& operands, Range rows,
               Range columns, Range depth)
       : blocking_(blocking),
         layout_(blocking.layout),
@@ -25,68 +22,104 @@ class ProductItem {
         rows_(rows),
         columns_(columns),
         depth_(depth),
-        chunks_(Split::at_most(depth.size(), blocking.chunk, kLanes<Multiplied>)),
-        bands_(Split::at_most(rows.size(), kBandRows, 4 * kTileRows)) {}
+        chunks_(Split::at_most(depth.size(), blocking.chunk, blocking.depth.multiple)),
+        bands_(Split::at_most(rows.size(), kBandRows, 4 * kTileRows)),
+        paired_(layout_.types.paired),
+        left_pitch_(padded_pitch<T>(count_steps(chunks_.largest(), paired_))),
+        pitch_(padded_pitch<T>(columns.size())),
+        writes_later_(operands.target.converts() || operands.residual.converts() ||
+                      layout_.target.column != 1),
+        finished_(writes_later_ * bands_.largest(), pitch_) {}
 
-  // `sums` is where the item's first sum builds up.
-  void run(Summed* sums, int64_t pitch, const PostOps<Summed>* post_ops) {
-    const int64_t most = chunks_.largest();
-    const ScratchBuffer<Multiplied> lefts(blocking_.packs_left * bands_.largest(),
-                                          padded_pitch<Multiplied>(most));
-    const ScratchBuffer<Multiplied> rights(blocking_.packs_right *
-                                           Right::packed_size(most, columns_.size()));
+  void run() {
+    const ScratchBuffer<T> lefts(blocking_.packs_left * bands_.largest(), left_pitch_);
+    const ScratchBuffer<T> rights(blocking_.packs_right *
+                                  Right::packed_size(chunks_.largest(), columns_.size(), paired_));
+    const bool stages = (blocking_.stages || writes_later_) && chunks_.parts > 1;
+    const ScratchBuffer<T> staged(stages * rows_.size(), pitch_);
     for (int64_t c = 0; c < chunks_.parts; ++c) {
       const Range depth = chunks_[c].shifted(depth_.begin);
       const Right right = right_block(depth, rights.data());
       for (int64_t b = 0; b < bands_.parts; ++b) {
-        const Range band = bands_[b];
+        const Range band = bands_[b], rows = band.shifted(rows_.begin);
         const ProductShape shape{band.size(), columns_.size(), depth.size()};
-        const auto left = left_block(band.shifted(rows_.begin), depth, lefts.data());
+        const auto left = left_block(rows, depth, lefts.data());
+        const bool finishes = c + 1 == chunks_.parts;
         prefetcher_.clear();
+        if (finishes && writes_later_) enqueue(operands_.target, layout_.target, rows, columns_);
         enqueue_prefetch(c, b);
         prefetcher_.pace(shape.products());
-        const bool finishes = post_ops && c + 1 == chunks_.parts;
-        const auto own =
-            finishes ? std::optional(post_ops->part(band.begin, 0, columns_.size())) : std::nullopt;
-        multiply(shape, left, right, sums + band.begin * pitch, pitch, c > 0,
+        const auto own = finishes ? std::optional(post_ops(rows)) : std::nullopt;
+        multiply(shape, left, right,
+                 stages ? &staged[band.begin * pitch_] : of(operands_.target, rows).wide(),
+                 stages ? pitch_ : layout_.target.row, c > 0,
                  prefetcher_.empty() ? nullptr : &prefetcher_, own ? &*own : nullptr);
+        if (finishes && writes_later_) write_finished(rows);
       }
     }
   }
 
  private:
-  Right right_block(Range depth, Multiplied* buffer) const {
-    const Strides& strides = layout_.right;
-    const S* const first = operands_.right + strides.at(depth.begin, columns_.begin);
-    if constexpr (!kConverts) {
-      if (layout_.prepacked) {
-        const PackedMatrices<S> whole{operands_.right, layout_.shape.depth, layout_.shape.columns};
-        return whole.part(0, depth.begin, columns_.begin);
-      }
-      if (!blocking_.packs_right) return Right::row_major(first, strides.row);
+  // These rows' part of a matrix that is laid out as the target is.
+  Stored<T> of(Stored<T> matrix, Range rows) const {
+    return matrix ? matrix + layout_.target.at(rows.begin, columns_.begin) : matrix;
+  }
+  StoredRows finished_rows(Range rows) const {
+    return {columns_.size(), rows.size(), layout_.target.row, pitch_};
+  }
+
+  PostOps<T> post_ops(Range rows) const {
+    const T* const bias = operands_.bias ? operands_.bias + columns_.begin : nullptr;
+    const Stored<T> residual = of(operands_.residual, rows);
+    if (!writes_later_) {
+      return {of(operands_.target, rows).wide(),
+              layout_.target.row,
+              columns_.size(),
+              bias,
+              residual.wide(),
+              operands_.activation};
     }
-    const Right packed = Right::packed(buffer, depth.size(), columns_.size());
+    T* const band = finished_.data();
+    if (residual) residual.read(band, finished_rows(rows));
+    return {band, pitch_, columns_.size(), bias, residual ? band : nullptr, operands_.activation};
+  }
+
+  void write_finished(Range rows) const {
+    const Stored<T> first = of(operands_.target, rows);
+    if (layout_.target.column == 1) return first.write(finished_.data(), finished_rows(rows));
+    for (int64_t i = 0; i < rows.size(); ++i) {
+      (first + i * layout_.target.row)
+          .write(&finished_[i * pitch_], {1, columns_.size(), layout_.target.column, 1});
+    }
+  }
+
+  Right right_block(Range depth, T* buffer) const {
+    if (layout_.prepacked) {
+      const PackedMatrices<T> whole{operands_.right.wide(), layout_.shape.depth,
+                                    layout_.shape.columns, paired_};
+      return whole.part(0, depth.begin, columns_.begin);
+    }
+    const Strides& strides = layout_.right;
+    const Stored<T> first = operands_.right + strides.at(depth.begin, columns_.begin);
+    if (!blocking_.packs_right) return Right::row_major(first.wide(), strides.row);
+    const Right packed = Right::packed(buffer, depth.size(), columns_.size(), paired_);
     const bool transposed = strides.column != 1;
     pack_panels(buffer, packed, first, transposed ? strides.column : strides.row, depth.size(),
                 columns_.size(), transposed);
     return packed;
   }
 
-  LeftMatrix<Multiplied> left_block(Range rows, Range depth, Multiplied* buffer) const {
+  LeftMatrix<T> left_block(Range rows, Range depth, T* buffer) const {
     const Strides& strides = layout_.left;
-    const S* const first = operands_.left + strides.at(rows.begin, depth.begin);
-    if constexpr (!kConverts) {
-      if (!blocking_.packs_left) return {first, strides.row, strides.column};
-    }
-    const int64_t pitch = padded_pitch<Multiplied>(chunks_.largest());
+    const Stored<T> first = operands_.left + strides.at(rows.begin, depth.begin);
+    if (!blocking_.packs_left) return {first.wide(), strides.row, strides.column};
     const bool transposed = strides.column != 1;
-    pack_panels(buffer, Right::row_major(buffer, pitch), first,
-                transposed ? strides.column : strides.row, rows.size(), depth.size(), transposed);
-    return {buffer, pitch, 1};
+    return pack_rows(buffer, left_pitch_, first, transposed ? strides.column : strides.row,
+                     rows.size(), depth.size(), transposed, paired_);
   }
 
-  void enqueue(const S* data, const Strides& strides, Range rows, Range columns) {
-    const S* const first = data + strides.at(rows.begin, columns.begin);
+  void enqueue(Stored<T> data, const Strides& strides, Range rows, Range columns) {
+    const Stored<T> first = data + strides.at(rows.begin, columns.begin);
     strides.column == 1 ? prefetcher_.add(first, columns.size(), rows.size(), strides.row)
                         : prefetcher_.add(first, rows.size(), columns.size(), strides.column);
   }
@@ -105,83 +138,44 @@ class ProductItem {
 
   const ProductBlocking& blocking_;
   const ProductLayout& layout_;
-  const ProductOperands<S>& operands_;
+  const ProductOperands<T>& operands_;
   const Range rows_, columns_, depth_;
   const Split chunks_, bands_;
+  const bool paired_;
+  const int64_t left_pitch_, pitch_;
+  // The microkernels write only whole rows of the computed type, so others go through a band.
+  const bool writes_later_;
+  const ScratchBuffer<T> finished_;
   Prefetcher prefetcher_;
 };
 
-template <typename S, typename Summed>
-void store_sums(S* target, const Strides& strides, const Summed* sums, int64_t pitch, int64_t rows,
-                int64_t columns) {
-  for (int64_t i = 0; i < rows; ++i, sums += pitch) {
-    S* const row = target + i * strides.row;
-    for (int64_t j = 0; j < columns && strides.column != 1; ++j)
-      write(row + j * strides.column, splat(sums[j]), 1);
-    for_vectors<Summed>(strides.column == 1 ? columns : 0,
-                        [=](int64_t j, auto lanes)
-                            JAXOPS_LAMBDA { write(row + j, load(sums + j, lanes), lanes); });
-  }
-}
-
-template <typename S>
-void run_item(const ProductBlocking& blocking, const ProductOperands<S>& operands, Range rows,
-              Range columns, Range depth) {
-  using Summed = typename ProductTypes<S>::Summed;
-  const Strides& strides = blocking.layout.target;
-  ProductItem<S> item(blocking, operands, rows, columns, depth);
-  const int64_t pitch = padded_pitch<Summed>(columns.size());
-  const ScratchBuffer<Summed> staged(blocking.stages * rows.size(), pitch);
-  S* const first = operands.target + strides.at(rows.begin, columns.begin);
-  if constexpr (std::is_same_v<S, Summed>) {
-    if (strides.column == 1) {
-      const auto post_ops = PostOps<S>(operands.target, strides.row, 0, operands.bias,
-                                       operands.residual, operands.activation)
-                                .part(rows.begin, columns.begin, columns.size());
-      return blocking.stages ? item.run(staged.data(), pitch, &post_ops)
-                             : item.run(first, strides.row, &post_ops);
-    }
-  }
-  item.run(staged.data(), pitch, nullptr);
-  store_sums(first, strides, staged.data(), pitch, rows.size(), columns.size());
-}
-
 }  // namespace
 
-template <typename S>
+template <typename T>
 void run_products(const ProductBlocking& blocking,
-                  const std::function<ProductOperands<S>(int64_t)>& operands,
+                  const std::function<ProductOperands<T>(int64_t)>& operands,
                   const Workers& workers) {
-  const auto run = [&](auto&& target_of) {
-    workers.for_each(blocking.items(), [&](int64_t item) {
-      FlatIndex flat{item};
-      const Range columns = blocking.columns[flat.next_coordinate(blocking.columns.parts)];
-      const Range rows = blocking.rows[flat.next_coordinate(blocking.rows.parts)];
-      const int64_t part = flat.next_coordinate(blocking.depth.parts);
-      ProductOperands<S> own = operands(flat.rest);
-      if (blocking.swapped) std::swap(own.left, own.right);
-      own.target = target_of(own.target, part);
-      run_item(blocking, own, rows, columns, blocking.depth[part]);
-    });
-  };
-  if constexpr (std::is_same_v<S, typename ProductTypes<S>::Summed>) {
-    if (blocking.depth.parts > 1) {
-      const ProductShape& shape = blocking.layout.shape;
-      const PartialSums<S> partial(operands(0).target, shape.rows * shape.columns,
-                                   blocking.depth.parts);
-      run([&](S*, int64_t part) { return partial[part]; });
-      return partial.add_up(workers);
-    }
-  }
-  run([](S* target, int64_t) { return target; });
+  const ProductShape& shape = blocking.layout.shape;
+  // Only a lone product is cut along its depth.
+  const PartialSums<T> partial(operands(0).target, shape.rows * shape.columns, blocking.depth.parts,
+                               false);
+  workers.for_each(blocking.items(), [&](int64_t item) {
+    FlatIndex flat{item};
+    const Range columns = blocking.columns[flat.next_coordinate(blocking.columns.parts)];
+    const Range rows = blocking.rows[flat.next_coordinate(blocking.rows.parts)];
+    const int64_t part = flat.next_coordinate(blocking.depth.parts);
+    ProductOperands<T> own = operands(flat.rest);
+    if (blocking.swapped) std::swap(own.left, own.right);
+    if (blocking.depth.parts > 1) own.target = partial.stored(part);
+    ProductItem<T>(blocking, own, rows, columns, blocking.depth[part]).run();
+  });
+  partial.add_up(workers);
 }
 
-#define JAXOPS_INSTANTIATE(S)                        \
+#define JAXOPS_INSTANTIATE(T)                        \
   template void run_products(const ProductBlocking&, \
-                             const std::function<ProductOperands<S>(int64_t)>&, const Workers&);
+                             const std::function<ProductOperands<T>(int64_t)>&, const Workers&);
 JAXOPS_INSTANTIATE(float)
 JAXOPS_INSTANTIATE(double)
-JAXOPS_INSTANTIATE(BFloat16)
-JAXOPS_INSTANTIATE(Float16)
 
 }  // namespace jaxops::cpu

@@ -8,15 +8,6 @@
 
 namespace jaxops::cpu {
 
-// The types of a product whose operands and result are stored as S. Packing converts a stored value
-// to a multiplied one, and a sum is rounded to the stored type once, when it is complete.
-template <typename S>
-struct ProductTypes {
-  using Stored = S;
-  using Multiplied = Wide<S>;
-  using Summed = Wide<S>;
-};
-
 // One of a matrix's steps is 1.
 struct Strides {
   int64_t row, column;
@@ -25,20 +16,28 @@ struct Strides {
   Strides transposed() const { return {column, row}; }
 };
 
+// How the three matrices are stored. Packing converts an operand, and a sum is rounded once, when
+// it is complete.
+struct ProductTypes {
+  Storage left = Storage::kWide, right = Storage::kWide, target = Storage::kWide;
+  bool paired = false;  // both operands give bfloat16, and are multiplied as pairs
+};
+
 struct ProductLayout {
   ProductShape shape;  // no size is 0
   Strides left, right, target;
+  ProductTypes types;
   int64_t count = 1;       // of products with this layout
   bool prepacked = false;  // the right matrix is in panels, as `RightMatrix::packed` has them
   bool has_post_ops = false;
 };
 
-template <typename S>
+template <typename T>
 struct ProductOperands {
-  const S *left, *right;
-  S* target;
-  // Only for a row-major target, in a type that is summed as it is stored.
-  const S *bias = nullptr, *residual = nullptr;
+  Stored<T> left, right, target;
+  // Only for a row-major target.
+  const T* bias = nullptr;
+  Stored<T> residual = {};
   Activation activation = {};
 };
 
@@ -51,7 +50,7 @@ struct ProductBlocking {
   bool packs_left, packs_right, prefetches_left, prefetches_right;
   bool stages;  // the sums build up in scratch, and not in the target
 
-  ProductBlocking(const ProductLayout& given, int64_t stored_bytes, const Machine& machine,
+  ProductBlocking(const ProductLayout& given, int64_t value_bytes, const Machine& machine,
                   int64_t workers);
 
   int64_t items() const { return layout.count * depth.parts * rows.parts * columns.parts; }
@@ -61,14 +60,13 @@ struct ProductBlocking {
  private:
   void divide(int64_t workers);
 
-  int64_t value_bytes_;  // of the multiplied and summed types
-  bool converts_;
+  int64_t value_bytes_;  // of the computed type
 };
 
 // `operands(i)` gives product number i.
-template <typename S>
+template <typename T>
 void run_products(const ProductBlocking& blocking,
-                  const std::function<ProductOperands<S>(int64_t)>& operands,
+                  const std::function<ProductOperands<T>(int64_t)>& operands,
                   const Workers& workers);
 
 }  // namespace jaxops::cpu

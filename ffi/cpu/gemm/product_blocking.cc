@@ -31,24 +31,28 @@ ProductLayout transposed(ProductLayout layout) {
   const Strides left = layout.left;
   layout.left = layout.right.transposed(), layout.right = left.transposed();
   layout.target = layout.target.transposed();
+  std::swap(layout.types.left, layout.types.right);
   return layout;
 }
 
 }  // namespace
 
-ProductBlocking::ProductBlocking(const ProductLayout& given, int64_t stored_bytes,
+ProductBlocking::ProductBlocking(const ProductLayout& given, int64_t value_bytes,
                                  const Machine& machine, int64_t workers)
-    : value_bytes_(std::max<int64_t>(stored_bytes, 4)), converts_(stored_bytes != value_bytes_) {
+    : value_bytes_(value_bytes) {
   const int64_t lanes = kVectorBytes / value_bytes_, panel = kTileVectors * lanes;
   swapped = is_better_swapped(given, lanes);
   layout = swapped ? transposed(given) : given;
   const ProductShape& shape = layout.shape;
+  const ProductTypes& types = layout.types;
   const bool whole_vectors = shape.columns % lanes == 0;
   // A wide matrix is read in place in shallow chunks, over which a long sum would lose digits.
   const bool streams_right = shape.rows <= kFewRows && shape.depth <= 16 * kChunksPerSum;
-  packs_right = !layout.prepacked && (converts_ || layout.right.column != 1 || !whole_vectors ||
-                                      (layout.right.row > 2 * panel && !streams_right));
-  packs_left = converts_ || (layout.left.column != 1 && (shape.columns > 3 * panel || kByLane));
+  packs_right =
+      !layout.prepacked && (types.right != Storage::kWide || layout.right.column != 1 ||
+                            !whole_vectors || (layout.right.row > 2 * panel && !streams_right));
+  packs_left = types.left != Storage::kWide ||
+               (layout.left.column != 1 && (shape.columns > 3 * panel || kByLane));
 
   // A block of the right matrix takes up to half of L2.
   const int64_t block = machine.caches.l2 / 2 / value_bytes_;
@@ -60,20 +64,23 @@ ProductBlocking::ProductBlocking(const ProductLayout& given, int64_t stored_byte
   if (!packs_left && layout.left.column != 1) chunk = std::min<int64_t>(chunk, 128);
   if (!packs_right && !layout.prepacked && layout.right.row > 2 * panel)
     chunk = std::max<int64_t>(lanes, 8);
-  const int64_t deepest = Split::at_most(shape.depth, chunk, lanes).largest();
-  stages = converts_ || layout.target.column != 1 || (!whole_vectors && shape.depth > deepest);
+  chunk <<= types.paired;
+  depth = {shape.depth, 1, lanes << types.paired};
+  const int64_t deepest = Split::at_most(shape.depth, chunk, depth.multiple).largest();
+  const bool narrows = types.target != Storage::kWide;
+  stages = (layout.target.column != 1 || narrows || !whole_vectors) && shape.depth > deepest;
   // With 16 registers, prefetching takes a few percent, which only a large operand repays.
   const auto prefetches = [&](int64_t values) {
-    return kRegisters > 16 || values * stored_bytes > 8 * machine.caches.l2;
+    return kRegisters > 16 || values * value_bytes_ > 8 * machine.caches.l2;
   };
   prefetches_left = prefetches(shape.rows * shape.depth);
   prefetches_right = !layout.prepacked && prefetches(shape.depth * shape.columns);
 
-  columns = Split::at_most(shape.columns, block / deepest, panel);
+  columns = Split::at_most(shape.columns, block / count_steps(deepest, types.paired), panel);
   const int64_t staged_rows = std::max<int64_t>(block / columns.largest(), kBandRows);
-  rows = Split::at_most(shape.rows, stages ? std::min(staged_rows, kMaxItemRows) : kMaxItemRows,
+  rows = Split::at_most(shape.rows,
+                        stages && !narrows ? std::min(staged_rows, kMaxItemRows) : kMaxItemRows,
                         kTileRows);
-  depth = {shape.depth, 1, lanes};
   divide(workers);
 }
 
@@ -82,7 +89,7 @@ void ProductBlocking::divide(int64_t workers) {
   const ProductShape& shape = layout.shape;
   const double lanes = double(kVectorBytes / value_bytes_);
   const bool is_dense = layout.target.column == 1 && layout.target.row == shape.columns;
-  const bool splits_depth = layout.count == 1 && is_dense && !layout.has_post_ops && !converts_;
+  const bool splits_depth = layout.count == 1 && is_dense && !layout.has_post_ops;
   if (splits_depth) depth.parts = ceil_div(shape.depth, kChunksPerSum * 128);
   if (workers == 1) return;
 
@@ -90,7 +97,8 @@ void ProductBlocking::divide(int64_t workers) {
     const double height = double(m.largest()), vectors = std::ceil(double(n.largest()) / lanes);
     const double right = vectors * (kFetch + packs_right * kPack);
     const double left = height / lanes * (kFetch + packs_left * kPack);
-    const double item = double(k.largest()) * (0.5 * height * vectors + right + left) +
+    const double item = double(count_steps(k.largest(), layout.types.paired)) *
+                            (0.5 * height * vectors + right + left) +
                         2 * height * vectors + kItem;
     const double partial = double((k.parts - 1) * shape.rows * shape.columns) / lanes;
     // Cores differ in speed, so the last item ends a little after the others.
@@ -124,10 +132,13 @@ void ProductBlocking::divide(int64_t workers) {
 }
 
 int64_t ProductBlocking::workspace_bytes(int64_t workers) const {
-  const int64_t deepest = std::min(chunk, depth.largest());
-  const int64_t own = packs_left * kBandRows * deepest +
-                      (packs_right * deepest + stages * rows.largest()) * columns.largest();
-  const int64_t partial = (depth.parts - 1) * layout.shape.rows * layout.shape.columns;
+  const int64_t deepest = count_steps(std::min(chunk, depth.largest()), layout.types.paired);
+  const bool narrows = layout.types.target != Storage::kWide;
+  const int64_t own =
+      packs_left * kBandRows * deepest +
+      (packs_right * deepest + stages * rows.largest() + narrows * kBandRows) * columns.largest();
+  const int64_t partial =
+      (depth.parts - (depth.parts == 1 || !narrows)) * layout.shape.rows * layout.shape.columns;
   return (std::min(workers, items()) * own + partial) * value_bytes_;
 }
 
@@ -137,15 +148,17 @@ Work ProductBlocking::work() const {
   const double chunks = double(depth.parts * ceil_div(depth.largest(), chunk));
   const double bands = double(rows.parts * ceil_div(rows.largest(), kBandRows));
   const double vectors = double(ceil_div(shape.columns, lanes));
+  const int64_t steps = count_steps(shape.depth, layout.types.paired);
   Work one = product_work<float>(bands * chunks, double(shape.rows) / bands,
-                                 int64_t(vectors) * kLanes<float>, double(shape.depth) / chunks);
+                                 int64_t(vectors) * kLanes<float>, double(steps) / chunks);
   const auto packing = [](const Strides& of) {
     return of.column == 1 ? Cost::kPack : Cost::kPackTransposed;
   };
-  one.add(packing(layout.right), packs_right * double(rows.parts * shape.depth) * vectors);
+  one.add(packing(layout.right), packs_right * double(rows.parts * steps) * vectors);
   one.add(packing(layout.left),
-          packs_left * double(columns.parts * shape.rows) * double(shape.depth) / double(lanes));
+          packs_left * double(columns.parts * shape.rows) * double(steps) / double(lanes));
   one.add(Cost::kPack, double((depth.parts - 1) * shape.rows) * vectors);
+  one.add(Cost::kCopy, (layout.types.target != Storage::kWide) * double(shape.rows) * vectors);
   one.add(Cost::kPass, 1);
   Work all;
   all.add(one, double(layout.count));

@@ -15,7 +15,7 @@ namespace {
 using Dims = dnnl::memory::dims;
 using MemoryDesc = dnnl::memory::desc;
 using Tag = dnnl::memory::format_tag;
-constexpr auto kFloat = dnnl::memory::data_type::f32;
+constexpr auto kFloat = dnnl::memory::data_type::f32, kBFloat16 = dnnl::memory::data_type::bf16;
 
 // oneDNN's kernels index with 32 bits.
 constexpr int64_t kMaxSliceValues = 1 << 28;
@@ -39,32 +39,18 @@ std::optional<Slice> make_slice(const Layer& layer, Range images, int64_t band, 
               layer.typical_padding,
               {},
               {}};
-  const auto extent = [&](int axis) { return (layer.window[axis] - 1) * layer.dilation[axis] + 1; };
   if (bands > 1) {
-    const int axis = 3 - int(layer.rank);
-    const int64_t stride = layer.strides[axis], padding = layer.typical_padding[axis];
-    Range in = Range{0, layer.typical_input[axis]}, out = Range{0, layer.typical_output[axis]};
-    if (layer.direction == Direction::kInputGrad) {
-      in = in.part(band, bands);
-      out = {not_negative(ceil_div(in.begin + padding - extent(axis) + 1, stride)),
-             std::min(floor_div(in.end - 1 + padding, stride) + 1, out.end)};
-    } else {
-      out = out.part(band, bands);
-      in = {not_negative(out.begin * stride - padding),
-            std::min((out.end - 1) * stride - padding + extent(axis), in.end)};
-    }
-    if (in.size() <= 0 || out.size() <= 0) return std::nullopt;
-    slice.x_start += in.begin * (volume(layer.typical_input) / layer.typical_input[axis]);
-    slice.y_start += out.begin * (volume(layer.typical_output) / layer.typical_output[axis]);
-    slice.input[axis] = in.size();
-    slice.output[axis] = out.size();
-    slice.low_padding[axis] += in.begin - out.begin * stride;
+    const Image whole = layer.typical_images()[images.begin];
+    const Range lines{0, layer.target_size(whole)[layer.first_axis()]};
+    const Image own = layer.band_of(whole, lines.part(band, bands));
+    if (volume(own.input) == 0 || volume(own.output) == 0) return std::nullopt;
+    slice = {1, own.input_start, own.output_start, own.input, own.output, own.low_padding, {}, {}};
   }
   for (int axis = 0; axis < 3; ++axis) {
     const int64_t low = slice.low_padding[axis];
-    const int64_t high =
-        (slice.output[axis] - 1) * layer.strides[axis] + extent(axis) - slice.input[axis] - low;
-    if (low < 0 || high <= -layer.strides[axis] || std::max(low, high) >= extent(axis))
+    const int64_t high = (slice.output[axis] - 1) * layer.strides[axis] + layer.extent(axis) -
+                         slice.input[axis] - low;
+    if (low < 0 || high <= -layer.strides[axis] || std::max(low, high) >= layer.extent(axis))
       return std::nullopt;
     slice.high_padding[axis] = not_negative(high);
   }
@@ -75,28 +61,39 @@ std::optional<Slice> make_slice(const Layer& layer, Range images, int64_t band, 
 }
 
 // oneDNN's kernel gradient is one running sum, which loses digits past about this many pixels.
-template <typename T>
-constexpr int64_t kLongestSum = sizeof(T) == 4 ? 4096 : 65536;
+int64_t longest_sum(const Layer& layer) {
+  return layer.types.w == Storage::kBFloat16 ? 65536 : 4096;
+}
+
+// It takes float32 throughout, or x and dx as bfloat16 in memory. Our own code then finishes y, and
+// a reorder converts the kernel.
+bool takes_types(const Layer& layer) {
+  const LayerTypes& types = layer.types;
+  const bool has_images = types.x == Storage::kBFloat16 &&
+                          (layer.direction == Direction::kForward || types.y == Storage::kBFloat16);
+  return !types.converts() ||
+         (has_images && layer.multiplies_bfloat16() && types.w != Storage::kFloat16);
+}
 
 // Groups of images, and bands of each image if there are too few or a sum would be too long.
 struct Slicing {
   int64_t groups, bands;
   int64_t parts;  // of a kernel gradient, each the sum of some slices
 
-  Slicing(const Layer& layer, int64_t workers, int64_t longest_sum) {
+  Slicing(const Layer& layer, int64_t workers) {
     const int64_t size = layer.kernel_size(), area = volume(layer.typical_output);
     const bool sums = layer.is_kernel_grad();
     parts = std::min(workers, std::max<int64_t>(kMaxCopyBytes / (4 * size), 2));
     // Slices of about a megabyte, but at least one for each worker.
     const int64_t by_size = ceil_div(int64_t(layer.values()), std::max<int64_t>(1 << 18, size));
-    const int64_t by_sum = ceil_div(layer.images, std::max<int64_t>(longest_sum / area, 1));
+    const int64_t by_sum = ceil_div(layer.images, std::max<int64_t>(longest_sum(layer) / area, 1));
     groups = std::min(layer.images, sums ? round_up(by_sum, parts)
                                          : std::min(round_up(by_size, workers), 64 * workers));
     const int axis = 3 - int(layer.rank);
     const int64_t lines = std::min(layer.typical_input[axis], layer.typical_output[axis]);
     const bool even = groups % workers == 0 || groups >= 8 * workers;
     bands = even || groups < layer.images ? 1 : workers / std::gcd(groups, workers);
-    bands = std::min(lines, std::max(bands, sums ? ceil_div(area, longest_sum) : 1));
+    bands = std::min(lines, std::max(bands, sums ? ceil_div(area, longest_sum(layer)) : 1));
   }
 };
 
@@ -111,27 +108,25 @@ bool is_predictable(const Layer& layer) {
          (layer.groups == 1 || layer.group_sources() % 8 + layer.group_targets() % 8 == 0);
 }
 
-template <typename T>
 class OnednnConvolution {
-  static constexpr bool kWide = std::is_same_v<T, float>;
-  static constexpr auto kData = kWide ? kFloat : dnnl::memory::data_type::bf16;
-
  public:
-  explicit OnednnConvolution(const Layer& layer) : layer_(layer) {}
+  explicit OnednnConvolution(const Layer& layer)
+      : layer_(layer), wide_(!layer.types.converts()), data_(wide_ ? kFloat : kBFloat16) {}
 
   // False if oneDNN cannot serve the layer, or unless `forced`, cannot serve it well.
   bool prepare(int64_t workers, bool forced) {
     const bool sums = layer_.is_kernel_grad();
-    const Slicing slicing(layer_, workers, kLongestSum<T>);
+    const Slicing slicing(layer_, workers);
     if (slicing.groups * slicing.bands > kMaxSlices) return false;
     if (!cut(slicing.groups, slicing.bands) && !cut(slicing.groups, 1)) return false;
     // The first slice is the largest, or nearly so.
-    if (sums && slices_[0].batch * volume(slices_[0].output) > 2 * kLongestSum<T>) return false;
+    if (sums && slices_[0].batch * volume(slices_[0].output) > 2 * longest_sum(layer_))
+      return false;
     parts_ = std::min<int64_t>(slicing.parts, slices_.size());
 
     const int weights = sums ? DNNL_ARG_DIFF_WEIGHTS : DNNL_ARG_WEIGHTS;
     // The first slice chooses the kernel's format, and the others follow it.
-    packed_ = MemoryDesc(kernel_dims(), sums ? kFloat : kData, Tag::any);
+    packed_ = MemoryDesc(kernel_dims(), sums ? kFloat : data_, Tag::any);
     const Primitive::Key first_key = key(slices_[0]);
     for (Slice& slice : slices_) {
       Primitive::Key own = key(slice);
@@ -141,32 +136,34 @@ class OnednnConvolution {
       packed_ = slice.primitive->layout(weights);
     }
     reorder_ = Primitive::get(first_key, [&] {
-      const MemoryDesc plain(kernel_dims(), kData, kernel_strides());
+      const MemoryDesc plain(kernel_dims(),
+                             layer_.types.w == Storage::kBFloat16 ? kBFloat16 : kFloat,
+                             kernel_strides());
       return dnnl::reorder::primitive_desc(engine(), sums ? packed_ : plain, engine(),
                                            sums ? plain : packed_, attributes());
     });
     return reorder_ != nullptr;
   }
 
-  void operator()(const ConvProblem<T>& problem, const Workers& workers) const {
+  void operator()(const ConvProblem<float>& problem, const Workers& workers) const {
     const ScratchBuffer<float> packed(packed_size());
     if (layer_.is_kernel_grad()) return sum_kernel_gradient(problem, packed.data(), workers);
-    reorder_->run({{DNNL_ARG_FROM, problem.w}, {DNNL_ARG_TO, packed.data()}});
+    reorder_->run({{DNNL_ARG_FROM, problem.w.data()}, {DNNL_ARG_TO, packed.data()}});
     workers.for_each(slices_.size(), [&](int64_t i) {
       const Slice& slice = slices_[i];
       const int64_t width = layer_.output_channels, pixels = slice.batch * volume(slice.output);
-      T *x = problem.x + slice.x_start * layer_.input_channels,
-        *y = problem.y + slice.y_start * width;
+      void* const x = (problem.x + slice.x_start * layer_.input_channels).data();
+      void* const y = (problem.y + slice.y_start * width).data();
       if (layer_.is_input_grad()) {
         return slice.primitive->run(
             {{DNNL_ARG_DIFF_DST, y}, {DNNL_ARG_WEIGHTS, packed.data()}, {DNNL_ARG_DIFF_SRC, x}});
       }
-      const ScratchBuffer<float> wide(kWide ? 0 : pixels, width);
-      float* const sums = kWide ? reinterpret_cast<float*>(y) : wide.data();
+      const ScratchBuffer<float> wide(wide_ ? 0 : pixels, width);
+      float* const sums = wide_ ? static_cast<float*>(y) : wide.data();
       slice.primitive->run(
           {{DNNL_ARG_SRC, x}, {DNNL_ARG_WEIGHTS, packed.data()}, {DNNL_ARG_DST, sums}});
       // oneDNN's own relu would turn NaN into 0.
-      if (kWide && problem.epilogue.empty()) return;
+      if (wide_ && problem.epilogue.empty()) return;
       problem.epilogue.apply({problem.y, width, slice.y_start, pixels, 1, {0, width}}, sums, width);
     });
   }
@@ -174,7 +171,7 @@ class OnednnConvolution {
  private:
   int64_t packed_size() const { return ceil_div(packed_.get_size(), sizeof(float)); }
 
-  void sum_kernel_gradient(const ConvProblem<T>& problem, float* packed,
+  void sum_kernel_gradient(const ConvProblem<float>& problem, float* packed,
                            const Workers& workers) const {
     const PartialSums<float> partial(packed, packed_size(), parts_);
     workers.for_each(parts_, [&](int64_t part) {
@@ -183,14 +180,14 @@ class OnednnConvolution {
       for (int64_t i = own.begin; i < own.end; ++i) {
         const Slice& slice = slices_[i];
         slice.primitive->run(
-            {{DNNL_ARG_SRC, problem.x + slice.x_start * layer_.input_channels},
-             {DNNL_ARG_DIFF_DST, problem.y + slice.y_start * layer_.output_channels},
+            {{DNNL_ARG_SRC, (problem.x + slice.x_start * layer_.input_channels).data()},
+             {DNNL_ARG_DIFF_DST, (problem.y + slice.y_start * layer_.output_channels).data()},
              {DNNL_ARG_DIFF_WEIGHTS, i == own.begin ? partial[part] : later.data()}});
         if (i > own.begin) accumulate(partial[part], later.data(), packed_size());
       }
     });
     partial.add_up(workers);
-    reorder_->run({{DNNL_ARG_FROM, packed}, {DNNL_ARG_TO, problem.w}});
+    reorder_->run({{DNNL_ARG_FROM, packed}, {DNNL_ARG_TO, problem.w.data()}});
   }
 
   bool cut(int64_t groups, int64_t bands) {
@@ -226,9 +223,15 @@ class OnednnConvolution {
   }
 
   Primitive::Key key(const Slice& slice) const {
-    Primitive::Key key{
-        dnnl_convolution,      int64_t(layer_.direction), layer_.rank, layer_.groups, slice.batch,
-        layer_.input_channels, layer_.output_channels,    kWide};
+    Primitive::Key key{dnnl_convolution,
+                       int64_t(layer_.direction),
+                       layer_.rank,
+                       layer_.groups,
+                       slice.batch,
+                       layer_.input_channels,
+                       layer_.output_channels,
+                       wide_,
+                       int64_t(layer_.types.w)};
     for (const Spatial& values : {layer_.window, layer_.strides, layer_.dilation, slice.input,
                                   slice.output, slice.low_padding}) {
       key.insert(key.end(), values.begin(), values.end());
@@ -241,16 +244,16 @@ class OnednnConvolution {
     const bool forward = layer_.direction == Direction::kForward;
     constexpr auto kDirect = dnnl::algorithm::convolution_direct;
     const Tag tag = layer_.rank == 1 ? Tag::nwc : layer_.rank == 2 ? Tag::nhwc : Tag::ndhwc;
-    const MemoryDesc x(spatial(slice.input, {slice.batch, layer_.input_channels}), kData, tag);
+    const MemoryDesc x(spatial(slice.input, {slice.batch, layer_.input_channels}), data_, tag);
     const MemoryDesc y(spatial(slice.output, {slice.batch, layer_.output_channels}),
-                       forward ? kFloat : kData, tag);
+                       forward ? kFloat : data_, tag);
     const Dims strides = spatial(layer_.strides), low = spatial(slice.low_padding),
                high = spatial(slice.high_padding);
     Dims dilates = spatial(layer_.dilation);
     for (int64_t& gap : dilates) --gap;  // oneDNN counts dilation from 0
     const dnnl::convolution_forward::primitive_desc hint(
         engine(), dnnl::prop_kind::forward_training, kDirect, x,
-        forward ? packed_ : MemoryDesc(kernel_dims(), kData, Tag::any), y, strides, dilates, low,
+        forward ? packed_ : MemoryDesc(kernel_dims(), data_, Tag::any), y, strides, dilates, low,
         high, attributes());
     if (forward) return hint;
     if (layer_.direction == Direction::kInputGrad) {
@@ -262,25 +265,25 @@ class OnednnConvolution {
   }
 
   Layer layer_;
+  bool wide_;
+  dnnl::memory::data_type data_;
   std::vector<Slice> slices_;
   int64_t parts_ = 1;
   MemoryDesc packed_;
   std::shared_ptr<const Primitive> reorder_;
 };
 
-template <typename T>
 std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
   const int64_t size = layer.kernel_size();
   if (layer.ragged || layer.channels_first || size > kMaxSliceValues || layer.input_pixels() == 0 ||
-      layer.output_pixels() == 0) {
+      layer.output_pixels() == 0 || !takes_types(layer)) {
     return std::nullopt;
   }
-  const Slicing slicing(layer, workers, kLongestSum<T>);
+  const Slicing slicing(layer, workers);
   const int64_t slices = slicing.groups * slicing.bands,
                 copies = layer.is_kernel_grad() ? 2 * slicing.parts : 1;
-  constexpr int64_t kValuesPerLane = sizeof(float) / sizeof(T);
-  const bool pairs = kValuesPerLane == 2;
-  const double depth = double(layer.groups * ceil_div(layer.group_sources(), kValuesPerLane));
+  const bool pairs = layer.types.converts();
+  const double depth = double(layer.groups * ceil_div(layer.group_sources(), 1 + pairs));
   const double per_tap = depth * double(ceil_div(layer.group_targets(), kLanes<float>));
   Work work =
       sum_over_subconvs(layer, [&](const Subconv& subconv, const Spatial& count) {
@@ -303,23 +306,18 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
   work.add(Cost::kOnednnSlice, double(slices));
   return Estimate{work, copies * size * int64_t(sizeof(float)),
                   layer.is_kernel_grad() ? std::min(slices, slicing.parts) : slices,
-                  is_predictable(layer)};
+                  is_predictable(layer) && (!pairs || layer.machine.bfloat16_speed > 0)};
 }
 
-template <typename T>
-Runner<T> prepare(const Layer& layer, int64_t workers, bool forced) {
-  OnednnConvolution<T> convolution(layer);
-  return convolution.prepare(workers, forced) ? Runner<T>(std::move(convolution)) : nullptr;
+Runner<float> prepare(const Layer& layer, int64_t workers, bool forced) {
+  OnednnConvolution convolution(layer);
+  return convolution.prepare(workers, forced) ? Runner<float>(std::move(convolution)) : nullptr;
 }
 
 }  // namespace
 
-template <typename T>
-ConvAlgorithm<T> convolution() {
-  return {"onednn", "kernel to oneDNN's format", estimate<T>, nullptr, prepare<T>, 1.25};
+ConvAlgorithm<float> convolution() {
+  return {"onednn", "kernel to oneDNN's format", estimate, nullptr, prepare, 1.25, {}, true};
 }
-
-template ConvAlgorithm<float> convolution();
-template ConvAlgorithm<BFloat16> convolution();
 
 }  // namespace jaxops::cpu::onednn

@@ -6,14 +6,11 @@
 namespace jaxops::cpu::onednn {
 
 #ifdef JAXOPS_ONEDNN
-template <typename T>
-inline constexpr bool kConvolves = !std::is_same_v<T, double>;
+inline constexpr bool kConvolves = true;
 #else
-template <typename T>
 inline constexpr bool kConvolves = false;
 #endif
 
-template <typename T>
-ConvAlgorithm<T> convolution();
+ConvAlgorithm<float> convolution();
 
 }  // namespace jaxops::cpu::onednn

@@ -14,11 +14,11 @@ using Computed = MatchMatrixCall::Computed;
 // A matrix for each t: element (row, column) is at data[t * step + row * down + column * across].
 template <typename T>
 struct BatchedMatrix {
-  T* data;
+  Stored<T> data;
   int64_t step, down, across;
 
-  T* at(int64_t t, int64_t row, int64_t column) const {
-    return data + t * step + row * down + column * across;
+  Stored<T> at(int64_t t, int64_t row, int64_t column) const {
+    return data + (t * step + row * down + column * across);
   }
   BatchedMatrix transposed() const { return {data, step, across, down}; }
 };
@@ -30,19 +30,25 @@ void batched_multiply(const BatchedMatrix<T>& a, const BatchedMatrix<T>& b,
                       int64_t columns, int64_t depth) {
   constexpr int64_t kRows = 96, kColumns = 128, kDepth = 128;
   const ScratchBuffer<T> sums(kRows, kColumns),
-      panels(RightMatrix<T>::packed_size(kDepth, kColumns));
-  const T* packed = nullptr;
+      panels(RightMatrix<T>::packed_size(kDepth, kColumns)),
+      lefts(a.data.converts() * kRows, kDepth);
+  const void* packed = nullptr;
   const auto add_product = [&](int64_t t, int64_t row, int64_t column, ProductShape block) {
     for (int64_t k = 0; k < depth; k += kDepth) {
       block.depth = std::min(kDepth, depth - k);
       const auto right = RightMatrix<T>::packed(panels.data(), block.depth, block.columns);
-      if (const T* from = b.at(t, k, column); std::exchange(packed, from) != from) {
+      if (const Stored<T> from = b.at(t, k, column);
+          std::exchange(packed, from.data()) != from.data()) {
         const bool transposed = b.across != 1;
         pack_panels(panels.data(), right, from, transposed ? b.across : b.down, block.depth,
                     block.columns, transposed);
       }
-      multiply<T>(block, LeftMatrix<T>{a.at(t, row, k), a.down, a.across}, right, sums.data(),
-                  round_up(block.columns, kLanes<T>), true);
+      LeftMatrix<T> left{a.at(t, row, k).wide(), a.down, a.across};
+      for (int64_t i = 0; a.data.converts() && i < block.rows; ++i) {
+        a.at(t, row + i, k).read(&lefts[i * kDepth], {1, block.depth, a.across, 1});
+        left = {lefts.data(), kDepth, 1};
+      }
+      multiply<T>(block, left, right, sums.data(), round_up(block.columns, kLanes<T>), true);
     }
   };
   for (int64_t column = 0; column < columns; column += kColumns) {
@@ -55,8 +61,7 @@ void batched_multiply(const BatchedMatrix<T>& a, const BatchedMatrix<T>& b,
         for (int64_t t = out; t < (summed ? count : out + 1); ++t)
           add_product(t, row, column, block);
         for (int64_t i = 0; i < block.rows; ++i) {
-          T* to = c.at(out, row + i, column);
-          for (int64_t j = 0; j < block.columns; ++j) to[j * c.across] = sums[i * pitch + j];
+          c.at(out, row + i, column).write(&sums[i * pitch], {1, block.columns, c.across, 1});
         }
       }
     }
@@ -90,10 +95,11 @@ void run(const MatchMatrixCall& call, const Workers& workers) {
       using T = decltype(type);
       const Image left = lefts[slice.index], right = rights[slice.index];
       const int64_t m = left.output[1], n = left.output[2];
-      const BatchedMatrix<T> l{call.left->as<T>() + left.input_start * count * depth, depth,
+      const BatchedMatrix<T> l{Stored<T>(*call.left) + left.input_start * count * depth, depth,
                                count * depth, 1};
-      const BatchedMatrix<T> r{call.right->as<T>() + right.input_start * depth, 0, depth, 1};
-      const BatchedMatrix<T> o{call.out->as<T>() + left.output_start * count, 1, n * count, count};
+      const BatchedMatrix<T> r{Stored<T>(*call.right) + right.input_start * depth, 0, depth, 1};
+      const BatchedMatrix<T> o{Stored<T>(*call.out) + left.output_start * count, 1, n * count,
+                               count};
       if constexpr (kComputed == Computed::kOut) {
         batched_multiply(l, r.transposed(), o, count, false, slice.rows, n, depth);
       } else if constexpr (kComputed == Computed::kLeft) {

@@ -9,12 +9,13 @@ namespace {
 
 using Label = MatmulCall::Label;
 
-template <typename S>
-S* matrix_of(const MatmulCall& call, const MatmulCall::Array& array, int64_t index) {
+template <typename T>
+Stored<T> matrix_of(const MatmulCall& call, const MatmulCall::Array& array, Storage storage,
+                    int64_t index) {
   FlatIndex flat{index};
-  S* data = array.tensor->as<S>();
+  Stored<T> data(array.tensor->data, storage);
   for (int64_t label = Label::kFirstBatch; label < call.sizes.rank(); ++label)
-    data += flat.next_coordinate(call.sizes[label]) * array.strides[label];
+    data = data + flat.next_coordinate(call.sizes[label]) * array.strides[label];
   return data;
 }
 
@@ -26,27 +27,34 @@ Plan plan(const Call& raw, const Context& context) {
   const auto strides = [](const MatmulCall::Array& array, Label row, Label column) {
     return Strides{array.strides[row], array.strides[column]};
   };
+  const Machine machine = Machine::of(context);
+  const DataType rounded = rounded_type(raw.attributes);
+  ProductTypes types{storage_of(call.left.tensor->type, rounded),
+                     storage_of(call.right.tensor->type, rounded), storage_of(result.type)};
+  types.paired =
+      machine.multiplies_pairs && gives_bfloat16(types.left) && gives_bfloat16(types.right);
   const ProductLayout layout{
       {call.sizes[Label::kRows], call.sizes[Label::kColumns], call.sizes[Label::kDepth]},
       strides(call.left, Label::kRows, Label::kDepth),
       strides(call.right, Label::kDepth, Label::kColumns),
       strides(call.result, Label::kRows, Label::kColumns),
+      types,
       call.sizes.elements(Label::kFirstBatch, call.sizes.rank())};
-  const Machine machine = Machine::of(context);
   const auto block = [&](int64_t workers) {
-    return ProductBlocking(layout, size_of(result.type), machine, workers);
+    return ProductBlocking(layout, std::max<int64_t>(size_of(result.type), 4), machine, workers);
   };
   const Workers workers = context.workers.for_cost(machine.cycles(block(1).work()));
   const ProductBlocking blocking = block(workers.count());
   const auto run = [=](auto type) {
-    using S = decltype(type);
+    using T = decltype(type);
     const auto operands = [&](int64_t i) {
-      return ProductOperands<S>{matrix_of<S>(call, call.left, i), matrix_of<S>(call, call.right, i),
-                                matrix_of<S>(call, call.result, i)};
+      return ProductOperands<T>{matrix_of<T>(call, call.left, types.left, i),
+                                matrix_of<T>(call, call.right, types.right, i),
+                                matrix_of<T>(call, call.result, types.target, i)};
     };
-    run_products<S>(blocking, operands, workers);
+    run_products<T>(blocking, operands, workers);
   };
-  return {"gemm", [&result, run] { with_storage_type(result.type, run); }, "",
+  return {types.paired ? "pairs" : "gemm", [&result, run] { with_wide_type(result.type, run); }, "",
           blocking.workspace_bytes(workers.count()), blocking.items()};
 }
 

@@ -134,27 +134,23 @@ void run_slice(const TopKCall& call, const ImageSlice& slice) {
   const ImageView& pooled = kTransposed ? slice.source : slice.target;
   const int64_t channels = call.input.channels, width = image.size[2];
   const int64_t places = std::min(width, *std::max_element(ks.begin(), ks.end()));
-  T *pixels = call.x->as<T>(), *means = call.y->as<T>();
-  const T* x = call.ranked->as<T>();
+  const int64_t line = width * channels, results = channels * ks.rank();
+  const Stored<T> all_pixels(*call.x), all_means(*call.y), all_ranked(*call.ranked);
+  const ScratchBuffer<T> widened(all_pixels.converts(), 2 * line + results);
   const bool selects = RadixSelect<T>::is_faster(places, ks.rank());
   RadixSelect<T> selection(selects ? width : 0);
   InsertionTopK<T> ranking(selects ? 0 : places);
   const ScratchBuffer<double> sums(places + 1);  // sums[p] goes with the first p places
-  for (int64_t row = slice.rows.begin; row < slice.rows.end; ++row) {
-    const int64_t start = (image.start + row * width) * channels;
-    if (kTransposed) zero(pixels + start, width * channels);
-    if (selects) {
-      select_row<T, kTransposed>(selection, x + start, pixels + start,
-                                 means + (pooled.start + row) * channels * ks.rank(), ks, channels);
-      continue;
-    }
+  const auto run_row = [&](const T* x, T* pixels, T* means) {
+    if (kTransposed) zero(pixels, line);
+    if (selects) return select_row<T, kTransposed>(selection, x, pixels, means, ks, channels);
     for (int64_t c = 0; c < channels; ++c) {
       const int64_t lane = c % kLanes<T>;
-      if (lane == 0) ranking.find(x + start + c, width, channels, channels - c);
+      if (lane == 0) ranking.find(x + c, width, channels, channels - c);
       const auto ranked = [&](int64_t place) -> T& {
-        return pixels[start + ranking.column(place, lane) * channels + c];
+        return pixels[ranking.column(place, lane) * channels + c];
       };
-      T* mean = means + ((pooled.start + row) * channels + c) * ks.rank();
+      T* mean = means + c * ks.rank();
       if constexpr (kTransposed) {
         std::fill_n(sums.data(), places + 1, 0.0);
         for (const int64_t k : ks) sums[std::min(k, places)] += *mean++ / T(k);
@@ -168,6 +164,20 @@ void run_slice(const TopKCall& call, const ImageSlice& slice) {
         for (const int64_t k : ks) *mean++ = T(sums[std::min(k, places)] / double(k));
       }
     }
+  };
+  for (int64_t row = slice.rows.begin; row < slice.rows.end; ++row) {
+    const int64_t start = (image.start + row * width) * channels;
+    const Stored<T> x = all_ranked + start, pixels = all_pixels + start;
+    const Stored<T> means = all_means + (pooled.start + row) * results;
+    if (!pixels.converts()) {
+      run_row(x.wide(), pixels.wide(), means.wide());
+      continue;
+    }
+    T *const wide_pixels = &widened[line], *const wide_means = &widened[2 * line];
+    x.read(widened.data(), {line});
+    kTransposed ? means.read(wide_means, {results}) : pixels.read(wide_pixels, {line});
+    run_row(widened.data(), wide_pixels, wide_means);
+    kTransposed ? pixels.write(wide_pixels, {line}) : means.write(wide_means, {results});
   }
 }
 

@@ -6,6 +6,7 @@
 #include "ffi/cpu/batch/grid.h"
 #include "ffi/cpu/runtime/clear.h"
 #include "ffi/cpu/runtime/op.h"
+#include "ffi/cpu/runtime/scratch.h"
 
 namespace jaxops::cpu {
 namespace {
@@ -29,22 +30,24 @@ void for_taps(const RaggedWindow& window, const Spatial& size, Reached&& reached
 }
 
 template <typename T>
-void gather_column(const RaggedWindow& window, const Image& image, const Spatial& at, const T* x,
-                   int64_t channels, T* to) {
+void gather_column(const RaggedWindow& window, const Image& image, const Spatial& at, Stored<T> x,
+                   int64_t channels, T* widened, T* to) {
   const int64_t taps = window.taps();
   const auto under = [&](int axis, int64_t tap) {
     const WindowAxis& along = window.axes[axis];
     return at[axis] * along.stride - image.low_padding[axis] + tap * along.dilation;
   };
   for_taps(window, image.input, under, [&](int64_t tap, int64_t pixel) {
-    const T* from = x + (image.input_start + pixel) * channels;
+    const Stored<T> pixel_at = x + (image.input_start + pixel) * channels;
+    if (x.converts()) pixel_at.read(widened, {channels});
+    const T* from = x.converts() ? widened : pixel_at.wide();
     for (int64_t c = 0; c < channels; ++c) to[c * taps + tap] = from[c];
   });
 }
 
 template <typename T>
-void sum_pixel(const RaggedWindow& window, const Image& image, const Spatial& at, const T* columns,
-               int64_t channels, T* to) {
+void sum_pixel(const RaggedWindow& window, const Image& image, const Spatial& at, Stored<T> columns,
+               int64_t channels, T* widened, T* to) {
   const int64_t taps = window.taps();
   // The output whose window has the pixel at this tap.
   const auto reader = [&](int axis, int64_t tap) {
@@ -53,8 +56,9 @@ void sum_pixel(const RaggedWindow& window, const Image& image, const Spatial& at
     return start % along.stride == 0 ? start / along.stride : -1;
   };
   for_taps(window, image.output, reader, [&](int64_t tap, int64_t pixel) {
-    const T* from = columns + (image.output_start + pixel) * channels * taps + tap;
-    for (int64_t c = 0; c < channels; ++c) to[c] += from[c * taps];
+    (columns + ((image.output_start + pixel) * channels * taps + tap))
+        .read(widened, {1, channels, taps, 1});
+    for (int64_t c = 0; c < channels; ++c) to[c] += widened[c];
   });
 }
 
@@ -64,28 +68,31 @@ void run_member(const Im2colCall& call, int64_t member, const Workers& workers) 
   const ImageList images(window, {member, member + 1});
   const int64_t depth = call.channels * window.taps();
   if (depth == 0) return;
-  T* x = call.x->as<T>() + member * window.input.capacity * call.channels;
-  T* columns = call.y->as<T>() + member * window.output.capacity * depth;
-  T* result = kTransposed ? x : columns;
+  const Stored<T> x = Stored<T>(*call.x) + member * window.input.capacity * call.channels;
+  const Stored<T> columns = Stored<T>(*call.y) + member * window.output.capacity * depth;
+  const Stored<T> result = kTransposed ? x : columns;
   const int64_t width = kTransposed ? call.channels : depth;
   const int64_t capacity = kTransposed ? window.input.capacity : window.output.capacity;
   const PositionGrid pixels(
       images, [](const Image& image) { return kTransposed ? image.input : image.output; });
   workers.for_ranges(pixels.size(), 1, [&](Range range) {
-    T* to = result + range.begin * width;
+    const ScratchBuffer<T> widened(call.channels), row(result.converts() * width);
+    Stored<T> next = result + range.begin * width;
     pixels.for_runs(range, [&](int64_t index, const Spatial& at, int64_t length) {
       const Image image = images[index];
-      for (Spatial pixel = at; pixel[2] < at[2] + length; ++pixel[2], to += width) {
+      for (Spatial pixel = at; pixel[2] < at[2] + length; ++pixel[2], next = next + width) {
+        T* const to = result.converts() ? row.data() : next.wide();
         std::memset(to, 0, width * sizeof(T));
         if (kTransposed) {
-          sum_pixel(window, image, pixel, columns, call.channels, to);
+          sum_pixel(window, image, pixel, columns, call.channels, widened.data(), to);
         } else {
-          gather_column(window, image, pixel, x, call.channels, to);
+          gather_column(window, image, pixel, x, call.channels, widened.data(), to);
         }
+        if (result.converts()) next.write(to, {width});
       }
     });
   });
-  clear(result + pixels.size() * width, (capacity - pixels.size()) * width * sizeof(T), workers);
+  clear(result + pixels.size() * width, (capacity - pixels.size()) * width, workers);
 }
 
 template <bool kTransposed>

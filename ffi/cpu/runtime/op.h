@@ -11,14 +11,15 @@
 #include "ffi/common/call.h"
 #include "ffi/cpu/runtime/caches.h"
 #include "ffi/cpu/runtime/workers.h"
+#include "ffi/cpu/vector/stored.h"
 
 namespace jaxops::cpu {
 
 // The kernels that a user may force. "own" is any but oneDNN; the others are values of
 // `Plan::kernel`.
 inline constexpr std::string_view kKernelNames[] = {
-    "own",       "onednn",    "direct", "col2im", "winograd4", "winograd3",
-    "winograd2", "depthwise", "planar", "filter", "vector",    "separable"};
+    "own",       "onednn", "direct", "col2im", "winograd4", "winograd3", "winograd2",
+    "depthwise", "planar", "filter", "vector", "separable", "pairs"};
 
 struct Context {
   Workers workers;
@@ -36,7 +37,7 @@ struct Plan {
   const char* reorders = "";
   int64_t workspace_bytes = 0;  // about, over all workers
   int64_t work_items = 0;       // 0 where the op simply splits its rows evenly
-  // False if the caller would do better to widen or transpose the arrays around the call.
+  // False if the caller would do better to transpose the arrays around the call.
   bool takes_as_given = true;
   // The estimate's counts by kind, which the tool that fits the costs reads.
   std::vector<std::pair<const char*, double>> work = {};
@@ -71,12 +72,11 @@ T* member_of(const Tensor* tensor, int64_t member, int64_t members) {
   return tensor ? tensor->as<T>() + member * (tensor->shape.elements() / members) : nullptr;
 }
 
-// Calls `function(T{})` for the float32 or float64 that `type` names.
-template <typename Function>
-auto with_wide_type(DataType type, Function&& function) {
-  require(type == DataType::kFloat32 || type == DataType::kFloat64, "the data is ", type,
-          "; widen it to float32");
-  return type == DataType::kFloat32 ? function(float{}) : function(double{});
+template <typename T>
+Stored<T> stored_member_of(const Tensor* tensor, int64_t member, int64_t members,
+                           DataType rounded = DataType::kFloat32) {
+  return tensor ? Stored<T>(*tensor, rounded) + member * (tensor->shape.elements() / members)
+                : Stored<T>();
 }
 
 }  // namespace jaxops::cpu

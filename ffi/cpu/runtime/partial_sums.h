@@ -7,6 +7,7 @@
 #include "ffi/cpu/runtime/scratch.h"
 #include "ffi/cpu/runtime/workers.h"
 #include "ffi/cpu/vector/simd.h"
+#include "ffi/cpu/vector/stored.h"
 
 namespace jaxops::cpu {
 
@@ -24,21 +25,29 @@ inline int64_t count_parts(int64_t rows, int64_t min_rows, int64_t blocks, int64
 template <typename T>
 class PartialSums {
  public:
-  PartialSums(T* result, int64_t size, int64_t parts)
-      : result_(result), size_(size), parts_(parts), others_(parts - 1, pitch()) {}
+  // A 16-bit result is rounded once, in `add_up`. But if it is one part, whose values do not build
+  // up, it can be written where it lies, through `stored`.
+  PartialSums(Stored<T> result, int64_t size, int64_t parts, bool builds_up = true)
+      : result_(result),
+        size_(size),
+        parts_(parts),
+        in_place_(!result.converts() || (parts == 1 && !builds_up)),
+        others_(parts - in_place_, pitch()) {}
 
-  // Each part must be written in full. The first is the result itself.
-  T* operator[](int64_t part) const {
-    return part ? others_.data() + (part - 1) * pitch() : result_;
+  // Each part must be written in full. The first is the result itself, if it can be.
+  Stored<T> stored(int64_t part) const {
+    return part == 0 && in_place_ ? result_ : others_.data() + (part - in_place_) * pitch();
   }
+  T* operator[](int64_t part) const { return stored(part).wide(); }
 
   void add_up(const Workers& workers) const {
-    if (parts_ == 1) return;
+    if (parts_ == 1 && in_place_) return;
     workers.for_cost(0.3 * double(size_ * parts_)).for_ranges(size_, 1024, [&](Range range) {
-      if (parts_ > kFewParts) return add_up_wide(range);
-      for (int64_t part = 1; part < parts_; ++part) {
-        accumulate(result_ + range.begin, (*this)[part] + range.begin, range.size());
-      }
+      T* const total = (*this)[0] + range.begin;
+      if (parts_ > kFewParts) add_up_wide(range);
+      for (int64_t part = 1; part < parts_ && parts_ <= kFewParts; ++part)
+        accumulate(total, (*this)[part] + range.begin, range.size());
+      if (!in_place_) (result_ + range.begin).write(total, {range.size()});
     });
   }
 
@@ -55,14 +64,15 @@ class PartialSums {
         const T* const terms = (*this)[part] + first;
         for (int64_t i = 0; i < size; ++i) totals[i] += terms[i];
       }
-      std::copy_n(totals, size, result_ + first);
+      std::copy_n(totals, size, (*this)[0] + first);
     }
   }
 
   int64_t pitch() const { return round_up(size_, 32); }  // parts share no cache line
 
-  T* result_;
+  Stored<T> result_;
   int64_t size_, parts_;
+  bool in_place_;
   ScratchBuffer<T> others_;
 };
 

@@ -1,6 +1,8 @@
 // The multiply-add of a matrix product's inner loop.
 #pragma once
 
+#include <array>
+
 #include "ffi/cpu/vector/simd.h"
 
 namespace jaxops::cpu {
@@ -24,6 +26,46 @@ JAXOPS_INLINE V multiply_add(V sum, V vector, Factors factors) {
   return sum;
 #else
   return sum + splat(factors) * vector;
+#endif
+}
+
+// Whether this library has the CPU's instruction for pairs, AVX512-BF16's or Arm's BFDOT, which
+// only some CPUs of its kind run. Any other library has a slow stand-in, for tests.
+#if JAXOPS_NEON && defined(__linux__) && !defined(__clang__)
+#define JAXOPS_BFDOT 1
+#endif
+#if JAXOPS_AVX512 || JAXOPS_BFDOT
+inline constexpr bool kHasPairInstruction = true;
+#else
+inline constexpr bool kHasPairInstruction = false;
+#endif
+
+// Rounds as VDPBF16PS does: the upper halves first, to nearest, with subnormals flushed.
+[[gnu::noinline]] inline Vec<float> stand_in_for_pairs(Vec<float> sum, Vec<uint32_t> pairs,
+                                                       uint32_t factors) {
+  const auto flushed = [](auto value) JAXOPS_LAMBDA {
+    const auto bits = bit_cast<Vec<uint32_t>>(value);
+    return bit_cast<Vec<float>>(bits & 0x7f800000u ? bits : bits & 0x80000000u);
+  };
+  sum =
+      flushed(flushed(sum) + flushed(pairs & 0xffff0000u) * flushed(splat(factors & 0xffff0000u)));
+  return flushed(sum + flushed(pairs << 16) * flushed(splat(factors << 16)));
+}
+
+// As `multiply_add`, where each lane of `vector` and `factors` holds two bfloat16 values.
+template <int kLane = 0, typename Factors>
+JAXOPS_INLINE Vec<float> multiply_add_pairs(Vec<float> sum, Vec<float> vector, Factors factors) {
+#if JAXOPS_AVX512
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(vector), "v"(splat(bit_cast<uint32_t>(factors))));
+  return sum;
+#elif JAXOPS_BFDOT
+  asm(".arch_extension bf16\n\tbfdot %0.4s, %1.8h, %2.2h[%3]"
+      : "+w"(sum)
+      : "w"(vector), "w"(factors), "i"(kLane));
+  return sum;
+#else
+  const auto words = bit_cast<std::array<uint32_t, sizeof factors / 4>>(factors);
+  return stand_in_for_pairs(sum, bit_cast<Vec<uint32_t>>(vector), words[kLane]);
 #endif
 }
 

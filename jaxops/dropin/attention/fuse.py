@@ -84,9 +84,9 @@ def _loop(
     outputs = list(map(output, sinks))
     nodes = ancestors(outputs)
     require(len(nodes) <= MAX_VALUES, "it does too much with its scores")
-    sources = [v for v in region.sources if translation.of[v] in nodes]
+    sources = [v for v in region.sources if translation.sums[v] in nodes]
     reads = [node for node in nodes if node in translation.reads]
-    inputs = [*(translation.of[source] for source in sources), *reads]
+    inputs = [*(translation.sums[source] for source in sources), *reads]
     call, operands = loop.emit(
         space,
         program_of(inputs, set(nodes).difference(inputs), outputs),

@@ -23,6 +23,7 @@ from jaxops.dropin.attention import placing
 from jaxops.dropin.attention.products import Array, Sink, Space, is_constant
 from jaxops.dropin.attention.program import Positions
 from jaxops.dropin.attention.ragged import Lengths
+from jaxops.dropin.fusion import elementwise
 from jaxops.primitives.score_loop import score_loop_p
 
 _TANGLED = "its arrays split the scores' axes in ways that do not fit together"
@@ -56,7 +57,7 @@ class ScoreCall:
 
         def operand(how: _Operand) -> jax.Array:
             array = jnp.arange(how.positions, dtype=jnp.int32) if how.positions else next(given)
-            array = array if array.dtype == bool else array.astype(jnp.float32)
+            array = array if array.dtype in elementwise.TYPES else array.astype(jnp.float32)
             return array if how.copied is None else views.gather(array, how.copied, [-1])
 
         def result(flat: jax.Array, how: _Result) -> jax.Array:
@@ -132,6 +133,11 @@ def emit(
         is_long = is_sum and (by_row or space.is_by_column(result.view))
         return axes.layout(result, bool(sink.factor), is_long * (len(axes.size) - 2 + by_row))
 
+    def result_type(sink: Sink, finished: View | None) -> str:
+        """A sum that XLA finishes stays float32."""
+        is_whole = sink.factor and not views.broadcasts(finished or ())
+        return type_of(sink.result.atom).dtype.name if is_whole else "float32"
+
     written = list(map(result_layout, sinks))
     loop = ScoreLoop(
         axes.size,
@@ -139,8 +145,9 @@ def emit(
         len(sources) // 2,
         tuple(layout for layout, _ in operands),
         tuple(layout for layout, _ in written),
-        tuple(sink.factor is not None for sink in sinks),
+        tuple(bool(sink.factor) + sink.may_round for sink in sinks),
         axes.batch_strides(lengths.samples) if lengths else None,
+        tuple(map(result_type, sinks, (finished for _, finished in written))),
     )
     numbers = (n for a in (*loop.operands, *loop.results) for n in (a.offset, a.stride, *a.strides))
     require(max(*numbers, *loop.size) <= checks.MAX_EXTENT, "one of its arrays is too large")

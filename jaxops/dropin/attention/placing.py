@@ -59,7 +59,11 @@ def _through(array: Array, onwards: View) -> Array | None:
 
 def _earlier(function: Function, array: Array, stops: Container[Var]) -> Iterator[Array]:
     while (maker := function.producer_of(array.atom)) and array.atom not in stops:
-        move = moves.view_of(maker)
+        move = (
+            views.identity(type_of(array.atom).size)
+            if moves.widens(maker)
+            else moves.view_of(maker)
+        )
         step = (0, move) if move is not None else _cut(maker, maker.outvars.index(array.atom))  # type: ignore[arg-type]
         if step is None or (moved := _through(array, step[1])) is None:
             return
@@ -79,8 +83,8 @@ def _furthest(array: Array, others: Iterator[Array], space: Space) -> Array:
 
 
 def as_made(function: Function, matrix: Array, space: Space, written: Container[Var]) -> Array:
-    """A matrix to read, before any transposes, repeats and slices, but not before a loop has
-    `written` it.
+    """A matrix to read, before any transposes, repeats, slices and widening, but not before a loop
+    has `written` it.
     """
     return _furthest(matrix, _earlier(function, matrix, written), space)
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxops._graph import views
 from jaxops._graph.views import View
 from jaxops._jax.core import Atom, JaxprEqn, type_of
-from jaxops.dropin.rules.products import labels_of
+from jaxops.dropin.rules.products import asks_for_bfloat16, labels_of
 
 
 class Space(NamedTuple):
@@ -77,6 +77,7 @@ class Sink(NamedTuple):
     operand: Atom
     result: Array
     factor: Array | None = None
+    may_round: bool = False  # the expression, to bfloat16
 
 
 def _matrices(product: JaxprEqn, scores: int, view: View) -> list[Array] | None:
@@ -118,7 +119,9 @@ def as_sink(product: JaxprEqn, operand: int, view: View, space: Space) -> Sink |
     pair = _matrices(product, operand, view)
     if pair is None or not _by_row_and_column(space, pair):
         return None
-    return Sink(product.invars[operand], pair[1], pair[0])
+    weights = product.invars[operand]
+    may_round = type_of(weights).dtype == "bfloat16" or asks_for_bfloat16(product)
+    return Sink(weights, pair[1], pair[0], may_round)
 
 
 def spaces_of(product: JaxprEqn) -> Iterator[tuple[Space, View]]:

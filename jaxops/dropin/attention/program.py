@@ -10,6 +10,7 @@ from collections.abc import Callable, Container
 
 import jax.numpy as jnp
 
+from jaxops._core.checks import NARROW_TYPES, WIDENING_TYPES
 from jaxops._core.programs import Operation as Op
 from jaxops._graph import moves, views
 from jaxops._graph.atoms import arrays_of, is_static, scalar
@@ -17,7 +18,7 @@ from jaxops._graph.views import View
 from jaxops._jax.core import Atom, JaxprEqn, Literal, Var, type_of
 from jaxops.dropin.attention.products import Array
 from jaxops.dropin.attention.region import Region, move_of, operand_views
-from jaxops.dropin.fusion import elementwise, rows, simplify
+from jaxops.dropin.fusion import elementwise, rounding, rows, simplify
 from jaxops.dropin.fusion.nodes import Node, Nodes
 
 _LEAST_BYTES = 1 << 18  # XLA makes a smaller mask once, and all heads share it
@@ -35,6 +36,7 @@ class Positions(Array):
 class Translation:
     """
     Attributes:
+      sums: each source as the loop's input.
       of: each of the region's variables as a node.
       reads: the arrays that the nodes read, other than the sources.
     """
@@ -46,7 +48,11 @@ class Translation:
         self._bound, self._bytes = functools.cache(self._bound_of), functools.cache(self._bytes_of)
         self.nodes = Nodes(())
         self.reads: dict[Node, Array] = {}
-        self.of: dict[Var, Node] = {v: self.nodes.read(v, (), 0) for v in region.sources}
+        self._compared = self._function.analysis(rounding.compared)
+        # A product's sums are float32, whatever its variable's type.
+        wide = {v: Var(type_of(v).update(dtype=jnp.dtype("float32"))) for v in region.sources}
+        self.sums = {v: self.nodes.read(wide[v], (), 0) for v in region.sources}
+        self.of = {v: self._as_compared(v, node) for v, node in self.sums.items()}
         for variable, view in region.views.items():
             if variable in region.sources:
                 continue
@@ -54,7 +60,8 @@ class Translation:
             if (onwards := operand_views(equation)) is None:
                 (operand,) = (self.of[a] for a in equation.invars if isinstance(a, Var))
                 operation = rows.OPERATIONS[equation.primitive.name]
-                self.of[variable] = self.nodes.reduction(operation, operand, region.space.columns)
+                reduced = self.nodes.reduction(operation, operand, region.space.columns)
+                self.of[variable] = self._as_compared(variable, reduced)
                 continue
             inputs = [
                 self.of[atom]
@@ -67,6 +74,7 @@ class Translation:
                 equation.primitive.name == "div"
                 and region.is_full(variable)
                 and inputs[1] in by_row
+                and variable not in self._compared
             ):
                 # As XLA does, it divides once for each row.
                 share = self.nodes.step(Op.DIVIDE, self.nodes.constant(1), inputs[1])
@@ -74,14 +82,22 @@ class Translation:
             else:
                 self.of[variable] = self._step(equation, inputs)
 
+    def _as_compared(self, variable: Var, node: Node) -> Node:
+        """Every loop computes all of its scores' steps afresh, so no others need rounding."""
+        return (
+            self.nodes.rounded(node, type_of(variable).dtype)
+            if variable in self._compared
+            else node
+        )
+
     def _step(self, equation: JaxprEqn, inputs: list[Node]) -> Node:
         if move_of(equation) is not None:
             return inputs[0]
         node = simplify.step_of(self.nodes, equation, inputs, self._function)
         is_from_integers = jnp.issubdtype(type_of(equation.invars[0]).dtype, jnp.integer)
-        if is_from_integers and type_of(equation.outvars[0]).dtype == jnp.float32:
-            return self.nodes.step(Op.ADD, node, self.nodes.constant(0))  # no integer is -0
-        return node
+        if is_from_integers and type_of(equation.outvars[0]).dtype in WIDENING_TYPES:
+            node = self.nodes.step(Op.ADD, node, self.nodes.constant(0))  # no integer is -0
+        return self._as_compared(equation.outvars[0], node)
 
     def _bound_of(self, variable: Var, depth: int) -> float:
         """On an integer array's magnitudes, if it follows from positions alone."""
@@ -106,7 +122,7 @@ class Translation:
         return math.inf if scalar(atom) is None else abs(scalar(atom))
 
     def _is_exact_as_float(self, atom: Atom) -> bool:
-        return type_of(atom).dtype in (jnp.float32, bool) or self._integer_bound(atom) <= _EXACT
+        return type_of(atom).dtype in elementwise.TYPES or self._integer_bound(atom) <= _EXACT
 
     def _bytes_of(self, variable: Var, depth: int) -> tuple[int, bool]:
         """The least memory from which a loop can have it, and whether that is its operands'."""
@@ -143,7 +159,7 @@ class Translation:
             if None not in onwards:
                 pairs = zip(maker.invars, onwards, strict=True)
                 return self._step(maker, [self._other(a, to or (), depth + 1) for a, to in pairs])
-        if maker and maker.primitive.name == "iota":
+        if maker and maker.primitive.name == "iota" and type_of(atom).dtype not in NARROW_TYPES:
             shape, axis = maker.params["shape"], maker.params["dimension"]
             along = views.compose(view, views.of_axes(shape, [shape[axis]], [axis]))
             array = array if along is None else Positions(atom, along)

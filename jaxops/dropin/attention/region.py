@@ -27,7 +27,7 @@ def is_product(equation: JaxprEqn) -> bool:
     if equation.primitive.name != "dot_general" or not is_accelerated(equation.ctx):
         return False
     try:
-        products.check_float32(equation)
+        products.check_types(equation)
         products.check_precision(equation)
     except Declined:
         return False

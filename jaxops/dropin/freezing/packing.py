@@ -43,10 +43,11 @@ def _packed(
             break
 
     def pack(value: np.ndarray) -> jax.Array:
+        value = value.astype(geometry.casts.rounded or value.dtype, copy=False)
         with jax.default_device(jax.devices("cpu")[0]):
             return pack_kernel_p.bind(value, packing=packing, size=size, implementation="native")[0]
 
-    packed = store.made_from(match.constants.value(kernel), (packing, size), pack)
+    packed = store.made_from(match.constants.value(kernel), (packing, size, geometry.casts), pack)
     return match.function.add_weight(packed), packing
 
 
@@ -61,7 +62,7 @@ def prepacking_into(store: Store) -> Rule:
             all(is_static(a) and type_of(a).size for a in arrays),
             "it is empty, or has symbolic sizes",
         )
-        require(weights.dtype == np.float32, f"only float32 is packed, not {weights.dtype}")
+        require(weights.dtype in checks.WIDENING_TYPES, f"{weights.dtype} is not packed")
         require(weights.shape[0] == 1, "it is mapped over several kernels")
         require(weights.size <= checks.MAX_EXTENT, "its kernel is too large to pack")
         # A bare convolution's epilogue will come from elementwise code, which knows no spare rows.

@@ -37,7 +37,7 @@ def _check_work(positions: int, weights: int) -> None:
 def constant_convolution(match: Match, x: Atom, kernel: Atom) -> Replacement | None:
     if not _has_constant(match, kernel):
         return None
-    products.check_float32(match.equation)
+    products.check_types(match.equation)
     weights, result = type_of(kernel), type_of(match.result)
     call = conv_equation.plan([type_of(x), weights], result, match.params)
     cost_model.check_not_scaling(weights, match.params)
@@ -47,14 +47,20 @@ def constant_convolution(match: Match, x: Atom, kernel: Atom) -> Replacement | N
 
 
 def _dense(
-    x: jax.Array, kernel: jax.Array, summed: Any, kernel_first: bool, shape: tuple[int, ...]
+    x: jax.Array,
+    kernel: jax.Array,
+    summed: Any,
+    kernel_first: bool,
+    shape: tuple[int, ...],
+    dtype: Any,
 ) -> jax.Array:
     """`summed` has x's axes and the kernel's. With `kernel_first`, so is its part of the result."""
+    x, kernel = products.in_one_type(dtype, x, kernel)
     depth = math.prod(x.shape[axis] for axis in summed[0])
     x = jax.numpy.moveaxis(x, summed[0], range(-len(summed[0]), 0))
     kernel = jax.numpy.moveaxis(kernel, summed[1], range(len(summed[1])))
     y = dense.convolve("dy", x.reshape(-1, depth), kernel.reshape(depth, -1), 1)
-    return (y.T if kernel_first else y).reshape(shape)
+    return (y.T if kernel_first else y).reshape(shape).astype(dtype)
 
 
 @rule(Op("dot_general"))
@@ -71,7 +77,15 @@ def constant_dense(match: Match) -> Replacement | None:
     )
     _check_work(type_of(x).size // depth, weights)
     axes, shape = (summed[1 - side], summed[side]), type_of(match.result).shape
-    return match.replace(_dense, x, kernel, summed=axes, kernel_first=not side, shape=shape)
+    return match.replace(
+        _dense,
+        x,
+        kernel,
+        summed=axes,
+        kernel_first=not side,
+        shape=shape,
+        dtype=type_of(match.result).dtype,
+    )
 
 
 def _between_transposes(*operands: jax.Array, **params: Any) -> list[jax.Array]:
@@ -87,7 +101,7 @@ def channels_last(match: Match, x: Atom, kernel: Atom) -> Replacement | None:
     is_ours = params.pop("implementation") != "xla"
     if not is_ours or not params["geometry"].channels_first or kernel not in match.constants:
         return None
-    products.check_float32(match.equation)
+    products.check_types(match.equation)
     is_wide = type_of(match.result).shape[2] > _FEW_CHANNELS
     require(is_wide, "it has so few channels that it runs faster channels first")
     return match.replace(_between_transposes, *match.equation.invars, **params)

@@ -18,7 +18,7 @@ from jaxops._jax.core import ClosedJaxpr
 from jaxops.dropin.freezing import affine, chains, loops, own_layers, packing, to_conv
 from jaxops.dropin.freezing.store import Store
 from jaxops.dropin.passes import can_inline
-from jaxops.dropin.rules import epilogue, padding
+from jaxops.dropin.rules import casts, epilogue, padding
 
 _Passes = list[Callable[[Function], Function]]
 
@@ -48,6 +48,7 @@ def _passes(store: Store, packs: bool) -> _Passes:
     ]
     prepacking: _Passes = [
         Pass(padding.pad_before_conv, padding.crop_after_conv),
+        Pass(casts.bfloat16_products),
         _everywhere(to_conv.constant_convolution, to_conv.constant_dense),
         _everywhere(to_conv.channels_last),
         _everywhere(packing.prepacking_into(store)),

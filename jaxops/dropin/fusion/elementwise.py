@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from jaxops._core.checks import WIDENING_TYPES
 from jaxops._core.programs import Operation as Op
 from jaxops._jax.core import JaxprEqn, type_of
 from jaxops.dropin.fusion.gaussian import is_gaussian
 from jaxops.dropin.fusion.nodes import Node, Nodes
 
-TYPES = np.dtype(np.float32), np.dtype(bool)
+TYPES = *WIDENING_TYPES, np.dtype(bool)
 _SAME = {
     "add": Op.ADD,
     "add_any": Op.ADD,
@@ -77,7 +78,7 @@ _COMPOSED: dict[str, Callable[..., Node]] = {
 
 
 def is_elementwise(equation: JaxprEqn) -> bool:
-    """For an equation on float32 and booleans."""
+    """For an equation on the `TYPES`."""
     name = equation.primitive.name
     if name == "select_n":
         return len(equation.invars) == 3
@@ -110,6 +111,7 @@ def translate(
     if name == "integer_pow":
         return _power(nodes, inputs[0], equation.params["y"])
     if name == "convert_element_type":
-        to_boolean = type_of(equation.outvars[0]).dtype == bool
-        return nodes.step(Op.NOT_EQUAL, inputs[0], nodes.constant(0)) if to_boolean else inputs[0]
+        if (dtype := type_of(equation.outvars[0]).dtype) == np.bool_:
+            return nodes.step(Op.NOT_EQUAL, inputs[0], nodes.constant(0))
+        return nodes.rounded(inputs[0], dtype)
     return nodes.step(_SAME[name], *inputs) if name in _SAME else _COMPOSED[name](nodes, *inputs)

@@ -1,5 +1,5 @@
-"""Reads a function's large float32 arrays as elementwise expressions, and finds which of them must
-be stored.
+"""Reads a function's large arrays as elementwise expressions, and finds which of them must be
+stored.
 
 Reshapes, transposes and broadcasts cost nothing here: an expression runs over the memory of the
 first whole array that it reads, and each variable has a view into that order.
@@ -21,7 +21,7 @@ from jaxops._graph.rewriting import Declined, require
 from jaxops._graph.views import View
 from jaxops._jax.core import Atom, JaxprEqn, Literal, Var, type_of
 from jaxops.dropin import cost_model
-from jaxops.dropin.fusion import elementwise, rows, segments, simplify
+from jaxops.dropin.fusion import elementwise, rounding, rows, segments, simplify
 from jaxops.dropin.fusion.nodes import Node, Nodes
 from jaxops.dropin.fusion.segments import Segments
 
@@ -72,13 +72,21 @@ def _check_types(equation: JaxprEqn) -> None:
     require(len(equation.outvars) == 1 and is_static(*arrays_of(equation)), _NO_LOOP)
     for dtype in (type_of(atom).dtype for atom in arrays_of(equation)):
         if dtype not in elementwise.TYPES:
-            raise Declined(f"fused loops take float32, not {dtype}")
+            raise Declined(f"fused loops do not take {dtype}")
     # A literal that is a whole array is neither a constant nor a variable to read.
     require(all(isinstance(a, Var) or not type_of(a).shape for a in equation.invars), _NO_LOOP)
 
 
 def _onwards(equation: JaxprEqn) -> View | None:
-    """From the operand's index to the result's, for a sum or for a move that repeats nothing."""
+    """From the operand's index to the result's, for a sum, a widening, or a move that repeats
+    nothing.
+    """
+    if moves.widens(equation):
+        return (
+            views.identity(type_of(equation.outvars[0]).size)
+            if is_static(*equation.outvars)
+            else None
+        )
     if equation.primitive.name != "reduce_sum":
         view = moves.permutation_of(equation)
         return None if view is None else views.inverse(view)
@@ -91,7 +99,7 @@ class Expressions:
       values: the variables that are expressions.
       row_values: the variables that have a value for each of a node's rows, with their length.
       reductions: for a node that reduces rows, the buffer that would store it.
-      names: for a node, the first variable that has its values.
+      names: for a node, the first variable that has its values, and could store them exactly.
       buffers: in the order of the equations that make them.
       regions: joins the variables that one loop could compute together.
       declined: why each of the other equations is not an expression.
@@ -103,10 +111,13 @@ class Expressions:
         min_size: int,
         left: Container[JaxprEqn] = (),
         apart: Container[Var] = (),
+        rounds: bool = True,
     ) -> None:
         """Smaller arrays than `min_size`, and the `left` equations, stay XLA's. The rows' sums and
-        maxima that are `apart` do not share a loop with their uses.
+        maxima that are `apart` do not share a loop with their uses. Unless it `rounds`, only
+        casts do, which leaves formulas as they were written.
         """
+        self._rounds = rounds
         self._left, self._apart, self._min_size = left, apart, min_size
         self._spread_sizes = function.analysis(rows.spread_sizes)
         self.row_values: dict[Var, RowValue] = {}
@@ -150,6 +161,7 @@ class Expressions:
             return 0
         if atom in self.values:
             node = self.values[atom].node
+            node = self.nodes.rounded(node, type_of(atom).dtype) if self._rounds else node
             self.buffers.setdefault(atom, Buffer(atom, node, self.order_of(atom)))
             return node.stage + node.is_step
         if atom in self.row_values:
@@ -204,7 +216,12 @@ class Expressions:
         inputs = list(filter(None, moved))
         if len(inputs) < len(values):
             return None
-        return Expression(self._step(equation, inputs), order)
+        node, (result,) = self._step(equation, inputs), equation.outvars
+        if self._rounds and rounding.is_narrow(result):
+            is_compared = result in self._function.analysis(rounding.compared)
+            if is_compared or rounding.is_shared(self._function, result):
+                node = self.nodes.rounded(node, type_of(result).dtype)
+        return Expression(node, order)
 
     def _step(self, equation: JaxprEqn, inputs: list[Node]) -> Node:
         return simplify.step_of(self.nodes, equation, inputs, self._function)
@@ -227,7 +244,8 @@ class Expressions:
             if onwards is None or (composed := views.compose(view, onwards)) is None:
                 break
             variable, view = user.outvars[0], composed
-            furthest = (variable, view) if user.primitive.name == "reduce_sum" else furthest
+            if user.primitive.name == "reduce_sum" or moves.widens(user):
+                furthest = variable, view
         return furthest
 
     def _sum(self, equation: JaxprEqn) -> None:
@@ -267,7 +285,11 @@ class Expressions:
             return None
         self.regions.add(atom)
         operation = rows.OPERATIONS[equation.primitive.name]
-        return RowValue(self.nodes.reduction(operation, node, width), width, atom)
+        node = self.nodes.reduction(operation, node, width)
+        # Later loops may read it from its variable, so it is rounded, and made a reduction again.
+        if not node.fits(dtype := type_of(result).dtype):
+            node = self.nodes.reduction(Operation.ROW_MAX, self.nodes.rounded(node, dtype), width)
+        return RowValue(node, width, atom)
 
     def _from_row_values(self, equation: JaxprEqn) -> RowValue | None:
         """For work on each row's value, on its way back to the row."""
@@ -290,7 +312,8 @@ class Expressions:
             view = views.of_axes(shape, own, range(len(own)))
             return self._read(atom, views.merged([*view, (first.width, 0)]))
 
-        return first._replace(node=self._step(equation, list(map(along_rows, equation.invars))))
+        node = self._step(equation, list(map(along_rows, equation.invars)))
+        return first._replace(node=self.nodes.rounded(node, type_of(result).dtype))
 
     def _absorb_rows(self, equation: JaxprEqn) -> bool:
         (result,), width = equation.outvars, rows.reduced_width(equation)
@@ -323,7 +346,8 @@ class Expressions:
         if value is None:
             raise Declined(_NO_LOOP)
         self.values[result] = value
-        self.names.setdefault(value.node, result)
+        if value.node.fits(type_of(result).dtype) or not self._rounds:
+            self.names.setdefault(value.node, result)
         self.regions.add(result)
         for atom in variables(equation.invars):
             if type_of(atom).size == type_of(result).size:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxops._core.programs import MAX_VALUES
+from jaxops._core.programs import MAX_VALUES, ROUNDINGS
 from jaxops._framework.factory import DECLARATIONS
 from jaxops._graph import views
 from jaxops._graph.atoms import ELEMENTWISE, is_static, variables
@@ -120,17 +120,24 @@ def _call(
     function: Function, loop: schedule.Loop, stored: dict[Node, Buffer], devices: int
 ) -> _Fused:
     reads = [node for node in in_order(loop.body.inputs) if not node.is_constant]
-    results: dict[tuple[Node, views.View], int] = {}
+    results: dict[tuple[Node, views.View, str], int] = {}
     outputs = []
     for buffer in loop.buffers:
-        result = results.setdefault((buffer.node, buffer.view * buffer.is_sum), len(results))
         aval = type_of(buffer.variable)
+        written = "float32" if buffer.is_sum or aval.dtype == bool else aval.dtype.name
+        # The kernel rounds what it stores, so a step that only does that is left out.
+        is_rounding = buffer.node in loop.body.steps and buffer.node.operation == ROUNDINGS.get(
+            written
+        )
+        node = buffer.node.inputs[0] if is_rounding else buffer.node
+        result = results.setdefault((node, buffer.view * buffer.is_sum, written), len(results))
         by_segment = buffer.segments and buffer.segments.by_segment(buffer.view)
         outputs.append(
             LoopOutput(result, buffer.view, buffer.is_sum, aval.shape, aval.dtype, by_segment)
         )
-    others = loop.body.steps | loop.body.inputs.difference(reads)
-    program = program_of(reads, others, (node for node, _ in results))
+    roots, types = [node for node, *_ in results], tuple(dtype for *_, dtype in results)
+    steps = schedule.body_of(roots, loop.body.inputs).steps
+    program = program_of(reads, steps | loop.body.inputs.difference(reads), roots)
     operands = tuple(_view_into(stored[n]) if n.is_step else n.view for n in reads)
     sources: list[Atom] = [node.source or stored[node].variable for node in reads]
     how = (
@@ -138,6 +145,7 @@ def _call(
         program,
         operands,
         tuple(outputs),
+        types,
         devices,
         max(loop.body.widths, default=0),
     )

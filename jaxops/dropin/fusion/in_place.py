@@ -5,6 +5,7 @@ the loop takes it in the shape in which it was made, and gives its result in tha
 """
 
 import dataclasses
+import itertools
 import math
 from typing import Any
 
@@ -48,7 +49,15 @@ def write_in_place(match: Match) -> Replacement | None:
         if stored and type_of(operand).shape == shapes[stored[0]]
         if (source := _as_made(operand, match.function))
     }
-    if not (aliases := tuple(zip(made, stored, strict=False))):
+    pairs = (
+        zip(
+            (i for i in made if type_of(operands[i]).dtype == dtype),
+            (i for i in stored if loop.result_types[i] == dtype),
+            strict=False,
+        )
+        for dtype in dict.fromkeys(loop.result_types)
+    )
+    if not (aliases := tuple(itertools.chain(*pairs))):
         return None
     for i, _ in aliases:
         operands[i] = made[i]

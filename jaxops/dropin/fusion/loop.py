@@ -56,12 +56,17 @@ def _cost(view: View, shape: Shape, is_sum: bool) -> float:
     return _MOVE * slices * rows * columns + _SLICE * shape[0] + by_row
 
 
+def _as_float(source: jax.Array) -> jax.Array:
+    return source.astype(jnp.float32) if source.dtype == bool else source
+
+
 @dataclasses.dataclass(frozen=True)
 class LoopCall:
     """A function from the arrays that the loop reads to the variables that it makes.
 
     Attributes:
       operands: for each, the view from the loop's index to its own.
+      types: of the kernel's results.
       devices: XLA can share only the slices out between them.
       width: the length of the rows that the program reduces, or 0.
     """
@@ -70,6 +75,7 @@ class LoopCall:
     program: Program
     operands: tuple[View, ...]
     outputs: tuple[LoopOutput, ...]
+    types: tuple[str, ...]
     devices: int
     width: int
 
@@ -110,7 +116,7 @@ class LoopCall:
         if all(slices < shape[0] for _, (slices, _, _) in folded):
             folded[0] = _fold(self.operands[0], shape, all_slices=True)
         return [
-            views.gather(source.astype(jnp.float32), *how)
+            views.gather(_as_float(source), *how)
             for source, how in zip(sources, folded, strict=True)
         ]
 
@@ -144,7 +150,7 @@ class LoopCall:
         shape = self._shape()
         operands, sums = self._operands(sources, shape), self._sum_views(shape)
         shared = tuple(len(operand) < shape[0] for operand in operands)
-        loop = FusedLoop(self.program, shape[1:], shared, self._kept(shape, sums))
+        loop = FusedLoop(self.program, shape[1:], shared, self._kept(shape, sums), types=self.types)
         return self._run(operands, loop, sums)
 
 
@@ -163,7 +169,9 @@ class RaggedLoopCall(LoopCall):
         self, output: LoopOutput, result: jax.Array, sums: dict[int, tuple[View, Shape]]
     ) -> jax.Array:
         if output.by_segment is not None:
-            return views.scatter_sum(result[:-1], output.by_segment, output.shape)
+            return views.scatter_sum(result[:-1], output.by_segment, output.shape).astype(
+                output.dtype
+            )
         return super()._variable(output, result.sum(0) if len(result) > 1 else result, sums)
 
     def __call__(self, *sources: jax.Array) -> list[jax.Array]:
@@ -172,7 +180,7 @@ class RaggedLoopCall(LoopCall):
 
         def operand(source: jax.Array, view: View, spread: View | None) -> jax.Array:
             if spread is None:
-                return views.gather(source.astype(jnp.float32), *_fold(view, shape, False))
+                return views.gather(_as_float(source), *_fold(view, shape, False))
             # A spread leaves zeros in the spare rows.
             rows = views.gather(source, spread, (len(areas), 1, shape[2]))
             return jnp.pad(rows, ((0, 1), (0, 0), (0, 0)))
@@ -181,5 +189,7 @@ class RaggedLoopCall(LoopCall):
         sums = self._sum_views(shape)
         sums |= {o.result: ((), (1, 1, shape[2])) for o in self.outputs if o.by_segment is not None}
         shared = tuple(spread is None for spread in self.spreads)
-        loop = FusedLoop(self.program, shape[1:], shared, self._kept(shape, sums), ragged=True)
+        loop = FusedLoop(
+            self.program, shape[1:], shared, self._kept(shape, sums), ragged=True, types=self.types
+        )
         return self._run([*operands, areas], loop, sums)

@@ -1,14 +1,20 @@
 """The nodes of an elementwise expression, which all run over the same flat index."""
 
 import dataclasses
+import functools
 from collections.abc import Container, Hashable, Iterable, Sequence
 
 import numpy as np
 
-from jaxops._core.programs import Operation, Program
+from jaxops._core.programs import ROUNDINGS, Operation, Program
 from jaxops._graph import views
 from jaxops._graph.views import View
-from jaxops._jax.core import Var
+from jaxops._jax.core import Var, type_of
+
+# These give one of their inputs from this one on, or its negative.
+_PICKING = {Operation.WHERE: 1, Operation.WHERE_LESS: 2, Operation.NEGATIVE: 0, Operation.ABS: 0}
+_PICKING |= dict.fromkeys((Operation.MAXIMUM, Operation.MINIMUM, Operation.ROW_MAX), 0)
+_COMPARISONS = Operation.LESS, Operation.LESS_EQUAL, Operation.EQUAL, Operation.NOT_EQUAL
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -47,6 +53,26 @@ class Node:
     def value(self) -> float:
         """Of a constant."""
         return float(np.int32(self.bits).view(np.float32))
+
+    @functools.cached_property
+    def narrow_types(self) -> set[str]:
+        """The 16-bit types that hold each of its values exactly."""
+        if self.source is not None:
+            dtype = type_of(self.source).dtype.name
+            return {name for name in ROUNDINGS if dtype in (name, "bool")}
+        if self.operation is None:
+            with np.errstate(all="ignore"):
+                return {
+                    n for n in ROUNDINGS if float(np.float32(self.value).astype(n)) == self.value
+                }
+        if self.operation in _PICKING:
+            return set.intersection(
+                *(n.narrow_types for n in self.inputs[_PICKING[self.operation] :])
+            )
+        return {n for n, op in ROUNDINGS.items() if self.operation in (op, *_COMPARISONS)}
+
+    def fits(self, dtype: np.dtype) -> bool:
+        return dtype.name not in ROUNDINGS or dtype.name in self.narrow_types
 
     @property
     def is_full_read(self) -> bool:
@@ -122,6 +148,15 @@ class Nodes:
             for used in set(inputs):
                 used.users.append(node)
         return self._made[operation, inputs]
+
+    def rounded(self, node: Node, dtype: np.dtype) -> Node:
+        """The node's values as an array of `dtype` would hold them."""
+        if node.fits(dtype):
+            return node
+        if node.is_constant:
+            with np.errstate(all="ignore"):
+                return self.constant(float(np.float32(node.value).astype(dtype)))
+        return self.step(ROUNDINGS[dtype.name], node)
 
     def reduction(self, operation: Operation, node: Node, width: int) -> Node:
         if (operation, node, width) not in self._made:

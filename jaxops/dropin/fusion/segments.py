@@ -5,8 +5,7 @@ A sample's rows are a segment, as in `jax.ops.segment_sum`. Such a loop walks th
 
 from typing import NamedTuple
 
-import numpy as np
-
+from jaxops._core.checks import WIDENING_TYPES
 from jaxops._core.programs import MAX_RAGGED_COLUMNS
 from jaxops._graph import views
 from jaxops._graph.atoms import is_static
@@ -57,7 +56,7 @@ def _segments_of(equation: JaxprEqn) -> Segments | None:
     bounds, areas = resizing.output, sizes[-1]
     if bounds.rank > 1 or bounds.max_size or not isinstance(areas, Var) or not is_static(values):
         return None
-    is_usable = type_of(values).dtype == np.float32 and type_of(values).shape[0] == 1
+    is_usable = type_of(values).dtype in WIDENING_TYPES and type_of(values).shape[0] == 1
     return Segments(areas, bounds.capacity) if is_usable and bounds.capacity > 1 else None
 
 

@@ -72,7 +72,9 @@ def centred_sum(match: Match, terms: Atom) -> Replacement | None:
             break
     if not factors or not _is_centred(terms, axes, function):
         return None
-    require(aval.dtype == np.float32, f"fused loops take float32, not {aval.dtype}")
+    require(
+        aval.dtype == np.float32, f"its terms are {aval.dtype}, and their sum may not be near 0"
+    )
     cost_model.check_size(aval)
     atoms, shapes = zip(*factors, strict=True)
     return match.replace(_scaled_sum, terms, *atoms, axes=axes, negated=negated, shapes=shapes)

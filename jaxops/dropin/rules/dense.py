@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from jaxops._core.parameters import ConvGeometry
 from jaxops._core.window import WindowAxis
@@ -35,12 +36,13 @@ def _product(
     samples: int,
     swapped: bool,
     shape: tuple[int, ...],
+    dtype: np.dtype,
 ) -> jax.Array:
     """`swapped` computes the result's transpose, which XLA cancels against a later one."""
-    first, second = map(jax.lax.reshape, operands, matrices)
+    first, second = map(jax.lax.reshape, products.in_one_type(dtype, *operands), matrices)
     if swapped:
-        return convolve(wrt, second, first, samples).T.reshape(shape)
-    return convolve(wrt, first, second, samples).reshape(shape)
+        return convolve(wrt, second, first, samples).T.reshape(shape).astype(dtype)
+    return convolve(wrt, first, second, samples).reshape(shape).astype(dtype)
 
 
 class _Matrix(NamedTuple):
@@ -91,4 +93,5 @@ def dense(match: Match) -> Replacement | None:
         samples=math.gcd(data.shape[0], *type_of(data.source).shape[:1]),
         swapped=swapped,
         shape=type_of(match.result).shape,
+        dtype=type_of(match.result).dtype,
     )

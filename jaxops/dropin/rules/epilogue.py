@@ -6,9 +6,9 @@ Each step must be the only user of the one before, so that no value in between i
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxops._core.activations import Activation
+from jaxops._core.checks import WIDENING_TYPES
 from jaxops._core.parameters import Epilogue
 from jaxops._core.programs import Operation
 from jaxops._graph import views
@@ -16,7 +16,7 @@ from jaxops._graph.function import Function
 from jaxops._graph.patterns import Op
 from jaxops._graph.rewriting import Match, Replacement, rule
 from jaxops._graph.views import View
-from jaxops._jax.core import Primitive, Var, type_of
+from jaxops._jax.core import Primitive, Shaped, Var, type_of
 from jaxops.dropin import cost_model
 from jaxops.dropin.fusion.expressions import Expressions
 from jaxops.dropin.fusion.nodes import Node, ancestors
@@ -37,7 +37,7 @@ class _Epilogues:
     """
 
     def __init__(self, function: Function, min_size: int) -> None:
-        self.expressions = Expressions(function, min_size)
+        self.expressions = Expressions(function, min_size, rounds=False)
         self.stored = {buffer.node for buffer in self.expressions.buffers.values()}
         self.live = set(ancestors(self.stored))
 
@@ -54,18 +54,16 @@ class _Epilogues:
         other, channels = self._added_to(node), shape[-1]
         by_channel = views.of_axes(shape, [channels], [len(shape) - 1])
         if other and other.source and other.view == by_channel:
-            return _if_float(other.source, views.identity(channels), (1, channels))
+            return other.source, views.identity(channels), (1, channels)
         return None
 
     def residual(self, node: Node, shape: tuple[int, ...]) -> _Addend | None:
         """One that is in memory anyway."""
         other, names = self._added_to(node), self.expressions.names
         if other and other.source and other.is_full_read:
-            return _if_float(other.source, other.view, shape)
+            return other.source, other.view, shape
         if other and other.is_step and other in self.stored and other in names:
-            return _if_float(
-                names[other], views.inverse(self.expressions.order_of(names[other])), shape
-            )
+            return names[other], views.inverse(self.expressions.order_of(names[other])), shape
         return None
 
     def activation(self, node: Node, only_clamps: bool) -> tuple[Activation, Node]:
@@ -78,9 +76,9 @@ class _Epilogues:
         return Activation(), node
 
 
-def _if_float(variable: Var, view: View, shape: tuple[int, ...]) -> _Addend | None:
-    """To an expression, a boolean and its cast are the same values."""
-    return (variable, view, shape) if type_of(variable).dtype == np.float32 else None
+def _if_like(sums: Shaped, addend: _Addend | None) -> _Addend | None:
+    """To an expression, a boolean or a 16-bit float and its wider cast are the same values."""
+    return addend if addend and type_of(addend[0]).dtype == sums.dtype else None
 
 
 def _convolve(
@@ -104,14 +102,14 @@ def _fuse(match: Match, min_size: int, only_clamps: bool) -> Replacement | None:
     if not all(user and user.outvars and user.outvars[0] in expressions.values for user in users):
         return None
     (node,) = reads
-    if bias := found.bias(node, sums.shape):
+    if bias := _if_like(sums, found.bias(node, sums.shape)):
         (node,) = node.users
-    if residual := found.residual(node, sums.shape):
+    if residual := _if_like(sums, found.residual(node, sums.shape)):
         (node,) = node.users
         # A convolution whose sums are now a residual must leave them as they are.
         found.stored.update(expressions.nodes.reads.get(residual[0], ()))
     activation, node = found.activation(node, only_clamps)
-    if node is reads[0]:
+    if node is reads[0] or type_of(expressions.names[node]).dtype != sums.dtype:
         return None
     found.stored.add(node)
     result, addends = expressions.names[node], list(filter(None, (bias, residual)))
@@ -135,7 +133,8 @@ def epilogue(match: Match) -> Replacement | None:
     if (
         not is_bare
         or params["geometry"].channels_first
-        or (sums.dtype, sums.shape[0]) != (np.float32, 1)
+        or sums.dtype not in WIDENING_TYPES
+        or sums.shape[0] != 1
     ):
         return None
     return _fuse(match, cost_model.MIN_LOOP, only_clamps=True)

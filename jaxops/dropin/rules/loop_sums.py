@@ -45,8 +45,7 @@ def _is_thin(product: JaxprEqn) -> bool:
     if not is_static(*arrays_of(product)) or not is_accelerated(product.ctx):
         return False
     left, right, result = map(type_of, arrays_of(product))
-    is_wide = result.dtype.itemsize >= 4  # a narrower sum rounds in each step
-    return is_wide and 0 < left.size + right.size <= result.size
+    return result.dtype.itemsize > 1 and 0 < left.size + right.size <= result.size
 
 
 def _sum(start: jax.Array, left: jax.Array, right: jax.Array, view: View, params: Any) -> jax.Array:

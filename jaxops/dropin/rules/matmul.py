@@ -7,8 +7,9 @@ import math
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 
-from jaxops._core.parameters import ProductLabels
+from jaxops._core.parameters import NO_CASTS, ProductLabels
 from jaxops._framework.factory import call
 from jaxops._graph.atoms import arrays_of, variables
 from jaxops._graph.patterns import Op
@@ -89,15 +90,18 @@ def _product(
     labels: ProductLabels,
     sizes: tuple[int, ...],
     shape: tuple[int, ...],
+    dtype: np.dtype,
 ) -> jax.Array:
+    left, right = products.in_one_type(dtype, left, right)
     left = left.reshape([sizes[label] for label in labels.left])
     right = right.reshape([sizes[label] for label in labels.right])
-    return call(matmul_p, left, right, labels=labels, implementation=None).reshape(shape)
+    result = call(matmul_p, left, right, labels=labels, casts=NO_CASTS, implementation=None)
+    return result.reshape(shape).astype(dtype)
 
 
 @rule(Op("dot_general"))
 def matmul(match: Match) -> Replacement:
-    products.check_float32(match.equation)
+    products.check_types(match.equation)
     products.check_precision(match.equation)
     reason = Declined()
     for arrays in itertools.product(*_forms(match)):
@@ -109,5 +113,6 @@ def matmul(match: Match) -> Replacement:
         cost_model.check_batched_product(math.prod(sizes[3:]), *sizes[:3])
         left, right, result = (atom for atom, _ in arrays)
         how = {"labels": labels, "sizes": tuple(sizes), "shape": type_of(result).shape}
+        how["dtype"] = type_of(result).dtype
         return match.replace(_product, left, right, results=list(variables([result])), **how)
     raise reason

@@ -1,30 +1,60 @@
 """What the rules for `dot_general` share."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxops._core import checks
+from jaxops._graph import moves
 from jaxops._graph.atoms import arrays_of, is_static
+from jaxops._graph.function import Function
 from jaxops._graph.rewriting import require
-from jaxops._jax.core import JaxprEqn, type_of
+from jaxops._jax.core import Atom, JaxprEqn, type_of
 
 
-def check_float32(equation: JaxprEqn) -> None:
+def check_types(equation: JaxprEqn) -> None:
     """For its operands and results, which must not be empty or have symbolic sizes."""
     require(is_static(*arrays_of(equation)), "its sizes are symbolic")
     for aval in map(type_of, arrays_of(equation)):
-        require(aval.dtype == np.float32, f"the kernels take float32, not {aval.dtype}")
+        require(
+            aval.dtype in checks.WIDENING_TYPES,
+            f"the rules take float32 and 16-bit floats, not {aval.dtype}",
+        )
         require(aval.size, "an operand or the result is empty")
 
 
+def asks_for_bfloat16(equation: JaxprEqn) -> bool:
+    """JAX records "bfloat16" as it does "default", so only its setting tells those two apart."""
+    precision = equation.params["precision"]
+    if precision == (jax.lax.Precision.DEFAULT,) * 2:
+        return jax.config.jax_default_matmul_precision == "bfloat16"  # type: ignore[attr-defined]
+    return precision is not None and checks.names_bfloat16(precision)
+
+
+def holds_bfloat16(function: Function, atom: Atom) -> bool:
+    """Whether it has that type, or was widened from it."""
+    while (maker := function.producer_of(atom)) and type_of(atom).dtype != jnp.bfloat16:
+        if not moves.widens(maker) and moves.view_of(maker) is None:
+            break
+        atom = maker.invars[0]
+    return type_of(atom).dtype == jnp.bfloat16
+
+
+def in_one_type(dtype: np.dtype, *operands: jax.Array) -> list[jax.Array]:
+    """For a product whose result has `dtype`. The kernel later takes these casts in."""
+    is_alike = all(operand.dtype == dtype for operand in operands)
+    return [operand if is_alike else operand.astype(jnp.float32) for operand in operands]
+
+
 def check_precision(equation: JaxprEqn) -> None:
-    """An algorithm asks for other types than the arrays have."""
+    """An algorithm may ask for other types than the kernels multiply and sum in."""
     precision = equation.params.get("precision")
     is_plain = precision is None or isinstance(precision, tuple | jax.lax.Precision)
-    require(is_plain, "its precision names an algorithm")
+    require(is_plain or asks_for_bfloat16(equation), "its precision names an algorithm")
 
 
 def check_plain_product(equation: JaxprEqn) -> None:
-    check_float32(equation)
+    check_types(equation)
     require(not equation.params["dimension_numbers"][1][0], "it has batch axes")
     check_precision(equation)
 

@@ -44,7 +44,9 @@ def _resample(
     """
     x, axis = x.transpose(np.argsort(layouts[0]).tolist()), layouts[0][axis]
     before, after = x.shape[:axis], x.shape[axis + 1 :]
-    if by != "weights":
+    if by == "weights":
+        table = table.astype(np.float32)
+    else:
         table = table.reshape(-1).clip(-1, checks.MAX_EXTENT).astype(np.int32)
     lines = x.reshape(math.prod(before), x.shape[axis], -1)
     y = call(
@@ -58,7 +60,8 @@ def _replace(
 ) -> Replacement:
     """x's `axis` becomes the result's axis `to`."""
     result = type_of(match.result)
-    require(result.dtype == np.float32, f"the kernel takes float32, not {result.dtype}")
+    require(result.dtype in checks.WIDENING_TYPES, f"the kernel does not take {result.dtype}")
+    require(type_of(x).dtype == result.dtype, "its result has another type than its image")
     cost_model.check_size(type_of(x), type_of(table), result)
     require(type_of(x).size and result.size, "an operand or the result is empty")
     own = layouts_of(match).of(x)

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from jaxops._core.checks import NARROW_TYPES
 from jaxops._graph.atoms import arrays_of, is_static
 from jaxops._graph.patterns import Op
 from jaxops._graph.rewriting import Match, Replacement, rule
@@ -11,11 +12,14 @@ from jaxops.dropin.rules import products
 
 
 def _multiply(
-    *operands: jax.Array, places: tuple[tuple[int, ...], ...], shape: tuple[int, ...]
+    *operands: jax.Array,
+    places: tuple[tuple[int, ...], ...],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
 ) -> jax.Array:
     def spread(x: jax.Array, own: tuple[int, ...]) -> jax.Array:
         order = sorted(range(x.ndim), key=own.__getitem__)
-        return jax.lax.broadcast_in_dim(x.astype(np.float32).transpose(order), shape, sorted(own))
+        return jax.lax.broadcast_in_dim(x.astype(dtype).transpose(order), shape, sorted(own))
 
     return jax.lax.mul(*map(spread, operands, places))
 
@@ -28,9 +32,14 @@ def product_without_sum(match: Match) -> Replacement | None:
     *operands, result = map(type_of, arrays_of(match.equation))
     if result.size not in (operand.size for operand in operands):
         return None
-    if result.dtype != np.float32 or any(operand.dtype.itemsize > 4 for operand in operands):
+    is_narrow = result.dtype in NARROW_TYPES and all(x.dtype == result.dtype for x in operands)
+    if not is_narrow and (
+        result.dtype != np.float32 or any(x.dtype.itemsize > 4 for x in operands)
+    ):
         return None
     products.check_precision(match.equation)
     *own, made = products.labels_of(match.equation)
     places = tuple(tuple(map(made.index, labels)) for labels in own)
-    return match.replace(_multiply, *match.equation.invars, places=places, shape=result.shape)
+    return match.replace(
+        _multiply, *match.equation.invars, places=places, shape=result.shape, dtype=result.dtype
+    )

@@ -13,10 +13,15 @@ constexpr int64_t kRows = 2 * kBandRows, kColumns = 256;
 // dots[r] = a[r] . b[r], summed in the order of a matrix product. Where one key has all the weight,
 // this then cancels that product exactly, however large the keys are.
 template <typename T>
-void dot_lines(Lines<T> a, Lines<T> b, int64_t count, int64_t width, T* dots) {
+void dot_lines(StoredLines<T> left, StoredLines<T> right, int64_t count, int64_t width, T* dots) {
   constexpr int kAtOnce = 4;
-  for (int64_t first = 0; first < count; first += kAtOnce) {
-    const auto line = [&](int i) JAXOPS_LAMBDA { return std::min<int64_t>(first + i, count - 1); };
+  const ScratchBuffer<T> widened(2, kAtOnce, width);
+  const Lines<T> a{widened.data(), width}, b = a.from(kAtOnce);
+  for (int64_t first = 0; first < count; first += kAtOnce, dots += kAtOnce) {
+    const int64_t lines = std::min<int64_t>(count - first, kAtOnce);
+    left[first].read(a.data, {width, lines, left.line_step, width});
+    right[first].read(b.data, {width, lines, right.line_step, width});
+    const auto line = [&](int i) JAXOPS_LAMBDA { return std::min<int64_t>(i, lines - 1); };
     T sums[kAtOnce] = {};
     for (int64_t k = 0; k < width; ++k) {
       unroll<kAtOnce>([&](auto i) JAXOPS_LAMBDA {
@@ -31,36 +36,41 @@ void dot_lines(Lines<T> a, Lines<T> b, int64_t count, int64_t width, T* dots) {
 template <typename T>
 class Differentiator {
  public:
-  Differentiator(const AttentionCall& call, const Samples& samples)
+  Differentiator(const AttentionCall& call, const Samples& samples, bool paired)
       : call_(call),
         columns_(std::min(samples.most_keys, kColumns)),
         pitch_(score_pitch<T>(columns_)),
-        scores_({kRows, columns_, call.width}),
-        slopes_({kRows, columns_, call.value_width}),
-        dquery_({kRows, columns_, call.width}),
-        dkey_({kRows, columns_, call.width}),
-        dvalue_({kRows, columns_, call.value_width}),
+        scores_({kRows, columns_, call.width, paired}),
+        slopes_({kRows, columns_, call.value_width, paired}),
+        dquery_({kRows, columns_, call.width, paired}),
+        dkey_({kRows, columns_, call.width, paired}),
+        dvalue_({kRows, columns_, call.value_width, paired}),
         blocks_(2, kRows, pitch_),
         means_(call.group(), samples.most_queries) {}
 
   // For one key head and its query heads. It writes all of their `dquery`, and adds to `dbias`.
-  void run(const Sample& sample, int64_t key_head, int64_t part, int64_t parts, T* dquery,
+  void run(const Sample& sample, int64_t key_head, int64_t part, int64_t parts, Stored<T> dquery,
            T* dbias) {
     if (!sample.queries || !sample.all_keys) return;
     const auto head_at = [&](int64_t i) {
       return Head<T>(call_, sample, key_head * call_.group() + i);
     };
     for (int64_t i = 0; i < call_.group(); ++i) {
-      const auto of = [&](const Tensor* tensor) {
-        return head_at(i).by_query(tensor->as<T>(), call_.value_width);
-      };
-      dot_lines(of(call_.dy), of(call_.y), sample.queries, call_.value_width,
-                &means_[i * sample.queries]);
+      dot_lines<T>(head_at(i).by_query(call_.dy), head_at(i).by_query(call_.y), sample.queries,
+                   call_.value_width, &means_[i * sample.queries]);
     }
     const Split tiles = Split::at_most(sample.all_keys, kColumns, kPanel<T>);
     const bool has_window = std::min(call_.before, call_.after) < sample.keys;
     const Split blocks = Split::at_most(
         sample.queries, has_window && sample.keys <= 512 ? kRows / 2 : kRows, kTileRows);
+    // A 16-bit gradient is rounded once, after the last tile has added to it.
+    const int64_t width = call_.width,
+                  staged_heads = dquery.converts() && tiles.parts > 1 ? call_.group() : 0;
+    const ScratchBuffer<T> staged(staged_heads, sample.queries, width);
+    const auto dquery_of = [&](int64_t i) {
+      return staged_heads ? StoredLines<T>{&staged[i * sample.queries * width], width}
+                          : head_at(i).by_query(dquery, width);
+    };
     for (int64_t t = part; t < tiles.parts || t == part; t += parts) {
       const Range tile = t < tiles.parts ? tiles[t] : Range{0, 0};
       start_tile(head_at(0), tile);
@@ -72,18 +82,21 @@ class Differentiator {
           dquery_.clear(rows.size());
           if (keys.size() > 0)
             run_block(head, rows, tile, keys, &means_[i * sample.queries], dbias);
-          dquery_.write(head.by_query(dquery, call_.width).from(rows.begin), rows.size(), t > part,
-                        T(call_.scale));
+          dquery_.write(dquery_of(i).from(rows.begin), rows.size(), t > part, T(call_.scale));
         }
       }
       dkey_.write(by_key(head_at(0), call_.dkey, tile), tile.size(), false, T(call_.scale));
       dvalue_.write(by_key(head_at(0), call_.dvalue, tile), tile.size(), false);
     }
+    for (int64_t i = 0; i < staged_heads; ++i) {
+      const StoredLines<T> target = head_at(i).by_query(dquery, width);
+      target.data.write(dquery_of(i).data.wide(), {width, sample.queries, target.line_step, width});
+    }
   }
 
  private:
-  static Lines<T> by_key(const Head<T>& head, const Tensor* tensor, Range tile) {
-    return head.by_key(tensor->as<T>(), tensor->shape.back()).from(tile.begin);
+  static StoredLines<T> by_key(const Head<T>& head, const Tensor* tensor, Range tile) {
+    return head.by_key(tensor).from(tile.begin);
   }
 
   void start_tile(const Head<T>& head, Range tile) {
@@ -107,8 +120,8 @@ class Differentiator {
 
   void run_block(const Head<T>& head, Range rows, Range tile, Range keys, const T* means,
                  T* dbias) {
-    const Lines<T> query = head.by_query(call_.query->as<T>(), call_.width).from(rows.begin);
-    const Lines<T> dy = head.by_query(call_.dy->as<T>(), call_.value_width).from(rows.begin);
+    const StoredLines<T> query = head.by_query(call_.query).from(rows.begin);
+    const StoredLines<T> dy = head.by_query(call_.dy).from(rows.begin);
     const Lines<T> weights{blocks_.data(), pitch_}, slopes = weights.from(kRows);
     const Lines<T> statistics = head.statistics();
     const Range within = keys.shifted(-tile.begin);
@@ -131,7 +144,7 @@ class Differentiator {
       }
       // A hidden key has weight here, but its score is a constant.
       if (top <= Head<T>::kHidden) head.hide(row, keys, slope, 0);
-      if (dbias) accumulate(head.like_bias(dbias)[row] + keys.begin, slope, keys.size());
+      if (dbias) accumulate(head.like_bias(dbias)[row].wide() + keys.begin, slope, keys.size());
     }
     dvalue_.add(weights, within);
     dkey_.add(slopes, within);
@@ -147,7 +160,7 @@ class Differentiator {
 };
 
 template <typename T>
-void run(const AttentionCall& call, const Workers& all) {
+void run(const AttentionCall& call, const Workers& all, bool paired) {
   const Samples samples(call);
   const Workers workers = all.for_cost(double(samples.scores) * double(call.heads) *
                                        double(3 * call.width + 2 * call.value_width) / kLanes<T>);
@@ -160,24 +173,24 @@ void run(const AttentionCall& call, const Workers& all) {
                          shares_bias ? call.members : samples.like_largest * call.key_heads,
                          group_size, ceil_div(samples.most_keys, kColumns), true, workers.count());
   const int64_t bias_size = call.dbias ? call.dbias->shape.elements() : 0;
-  const PartialSums<T> dquery(call.dquery->as<T>(), call.dquery->shape.elements(),
-                              items.block_parts);
-  const PartialSums<T> dbias(call.dbias ? call.dbias->as<T>() : nullptr, bias_size,
+  const PartialSums<T> dquery(Stored<T>(*call.dquery), call.dquery->shape.elements(),
+                              items.block_parts, false);
+  const PartialSums<T> dbias(call.dbias ? Stored<T>(*call.dbias) : nullptr, bias_size,
                              items.slice_parts);
   for (int64_t part = 0; bias_size && part < items.slice_parts; ++part)
-    clear(dbias[part], call.dbias->bytes(), all);
+    clear(dbias[part], bias_size * sizeof(T), all);
   if (samples.has_spare_rows) {
     for (int64_t part = 0; part < items.block_parts; ++part)
-      clear(dquery[part], call.dquery->bytes(), all);
+      clear(dquery.stored(part), call.dquery->shape.elements(), all);
     for (const Tensor* result : {call.dkey, call.dvalue}) clear(result->data, result->bytes(), all);
   }
   workers.for_ranges(items.count(), 1, [&](Range range) {
-    Differentiator<T> differentiator(call, samples);
+    Differentiator<T> differentiator(call, samples, paired);
     for (int64_t i = range.begin; i < range.end; ++i) {
       const auto [own, slice_part, block_part] = items[i];
       for (int64_t slice = own.begin; slice < own.end; ++slice) {
         differentiator.run(samples[slice / call.key_heads], slice % call.key_heads, block_part,
-                           items.block_parts, dquery[block_part],
+                           items.block_parts, dquery.stored(block_part),
                            call.dbias ? dbias[slice_part] : nullptr);
       }
     }
@@ -194,9 +207,11 @@ Plan plan(const Call& raw, const Context& context) {
   const int64_t slices = call.members * call.samples * call.key_heads;
   const ScoreItems items(slices, slices, 1, ceil_div(call.keys, kColumns), true,
                          context.workers.count());
-  return {"gemm", [call, chosen, &context] { chosen(call, context.workers); }, "",
-          checked_product(context.workers.count(), each, size_of(call.query->type)) +
-              (items.block_parts - 1) * call.dquery->bytes()};
+  const bool paired = multiplies_pairs(call, context);
+  const int64_t value_bytes = size_of(call.statistics->type);
+  return {paired ? "pairs" : "gemm", [=, &context] { chosen(call, context.workers, paired); }, "",
+          checked_product(context.workers.count(), each, value_bytes) +
+              (items.block_parts - 1) * call.dquery->shape.elements() * value_bytes};
 }
 
 const RegisterOp kTarget("attention_grad", plan);

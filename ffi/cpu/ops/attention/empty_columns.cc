@@ -3,6 +3,7 @@
 
 #include "ffi/cpu/vector/masks.h"
 #include "ffi/cpu/vector/math.h"
+#include "ffi/cpu/vector/storage.h"
 
 namespace jaxops::cpu {
 namespace {
@@ -67,9 +68,12 @@ Interval EmptyColumns::bounds_in(const Array& array, Range rows, Range columns) 
       return load_mask<float>(data + i, lanes) ? splat(1.0f) : Floats{};
     });
   }
-  const float* const data = array.tensor->as<float>() + first;
-  return bounds_of_runs(outer.first, outer.second, inner.first,
-                        [=](int64_t i, auto lanes) { return load(data + i, lanes); });
+  Interval found;
+  (Stored<float>(*array.tensor) + first).visit([&](auto data) {
+    found = bounds_of_runs(outer.first, outer.second, inner.first,
+                           [=](int64_t i, auto lanes) { return read(data + i, lanes); });
+  });
+  return found;
 }
 
 // NaN unless every matrix is finite, since 0 times infinity would add something.

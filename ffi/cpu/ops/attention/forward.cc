@@ -39,11 +39,11 @@ class Attender {
   static constexpr T kLowest = -std::numeric_limits<T>::infinity();
 
  public:
-  Attender(const AttentionCall& call, int64_t keys)
+  Attender(const AttentionCall& call, int64_t keys, bool paired)
       : call_(call),
         pitch_(score_pitch<T>(std::min(keys, kColumns))),
-        products_({kRows, keys, call.width}),
-        sums_({kRows, keys, call.value_width}),
+        products_({kRows, keys, call.width, paired}),
+        sums_({kRows, keys, call.value_width, paired}),
         scores_(kRows, pitch_) {}
 
   void run(const Sample& sample, int64_t head_index, int64_t part, int64_t parts) {
@@ -53,8 +53,6 @@ class Attender {
     packed_keys_ = 0;
     for (int64_t block = part; block < blocks.parts; block += parts) {
       const Range rows = blocks[block];
-      products_.set_rows(head.by_query(call_.query->as<T>(), call_.width).from(rows.begin),
-                         rows.size(), T(call_.scale));
       pack(head, head.seen_by({0, sample.queries}).end);
       const Range seen = head.seen_by(rows);
       attend(head, rows, seen);
@@ -76,10 +74,8 @@ class Attender {
 
   void pack(const Head<T>& head, int64_t keys) {
     if (keys <= packed_keys_) return;
-    products_.set_columns(head.by_key(call_.key->as<T>(), call_.width), keys,
-                          head.has_few_queries());
-    sums_.set_factor(head.by_key(call_.value->as<T>(), call_.value_width), keys,
-                     head.has_few_queries());
+    products_.set_columns(head.by_key(call_.key), keys, head.has_few_queries());
+    sums_.set_factor(head.by_key(call_.value), keys, head.has_few_queries());
     packed_keys_ = keys;
   }
 
@@ -88,6 +84,7 @@ class Attender {
     std::fill_n(total_, rows.size(), T(0));
     sums_.clear(rows.size());
     if (!keys.size()) return;
+    products_.set_rows(head.by_query(call_.query).from(rows.begin), rows.size(), T(call_.scale));
     keys.begin -= keys.begin % kPanel<T>;
     const Lines<T> scores{scores_.data(), pitch_};
     const Split tiles = Split::at_most(keys.size(), kColumns, kPanel<T>);
@@ -122,8 +119,7 @@ class Attender {
       statistics[r][0] = top_[r], statistics[r][1] = total_[r];
       sums_.scale(r, 1 / total_[r]);
     }
-    sums_.write(head.by_query(call_.y->as<T>(), call_.value_width).from(rows.begin), rows.size(),
-                false);
+    sums_.write(head.by_query(call_.y).from(rows.begin), rows.size(), false);
   }
 
   const AttentionCall& call_;
@@ -135,7 +131,7 @@ class Attender {
 };
 
 template <typename T>
-void run(const AttentionCall& call, const Workers& all) {
+void run(const AttentionCall& call, const Workers& all, bool paired) {
   const Samples samples(call);
   if (samples.has_spare_rows) {
     for (const Tensor* result : {call.y, call.statistics})
@@ -146,7 +142,7 @@ void run(const AttentionCall& call, const Workers& all) {
   const ScoreItems items(samples.size() * call.heads, samples.like_largest * call.heads, 1,
                          ceil_div(samples.most_queries, kRows), false, workers.count());
   workers.for_ranges(items.count(), 1, [&](Range range) {
-    Attender<T> attender(call, samples.most_keys);
+    Attender<T> attender(call, samples.most_keys, paired);
     for (int64_t i = range.begin; i < range.end; ++i) {
       const auto [slices, _, part] = items[i];
       attender.run(samples[slices.begin / call.heads], slices.begin % call.heads, part,
@@ -160,8 +156,9 @@ Plan plan(const Call& raw, const Context& context) {
   const auto chosen =
       with_wide_type(call.query->type, [](auto type) { return run<decltype(type)>; });
   const int64_t each = (kRows + call.keys) * (call.width + call.value_width) + kRows * kColumns;
-  return {"gemm", [call, chosen, &context] { chosen(call, context.workers); }, "",
-          checked_product(context.workers.count(), each, size_of(call.query->type))};
+  const bool paired = multiplies_pairs(call, context);
+  return {paired ? "pairs" : "gemm", [=, &context] { chosen(call, context.workers, paired); }, "",
+          checked_product(context.workers.count(), each, size_of(call.statistics->type))};
 }
 
 const RegisterOp kTarget("attention", plan);

@@ -48,6 +48,16 @@ Interval where(Interval condition, Interval a, Interval b) {
   return condition.is_zero() ? b : may_be_zero(condition) ? either(a, b) : a;
 }
 
+// Rounding to a 16-bit type moves a value by under 1%, or by half of float16's smallest number.
+Interval rounded(Interval a, float largest) {
+  const auto moved = [=](float x, float way) {
+    const float bound = x == 0 || std::isinf(x) ? x : x + way * (std::abs(x) / 128 + 0x1p-24f);
+    if (std::abs(bound) > largest) return bound * way > 0 ? way * INFINITY : -way * largest;
+    return bound;
+  };
+  return {moved(a.low, -1), moved(a.high, 1)};
+}
+
 }  // namespace
 
 Interval bounds_of(const Loop::LoopStep& step, const std::vector<Interval>& values) {
@@ -87,6 +97,10 @@ Interval bounds_of(const Loop::LoopStep& step, const std::vector<Interval>& valu
       return {-a.high, -a.low};
     case Loop::kAbs:
       return if_numbers({std::max({a.low, -a.high, 0.0f}), a.magnitude()});
+    case Loop::kRoundToBFloat16:
+      return rounded(a, 0x1.fep127f);
+    case Loop::kRoundToFloat16:
+      return rounded(a, 65504);
     // The kernels' functions are approximate, so these bounds are generous.
     case Loop::kExp:
       return if_numbers({0, a.high < -110 ? 0 : std::exp(std::max(a.high, 0.0f) + 1)});

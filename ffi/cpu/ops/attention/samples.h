@@ -31,6 +31,10 @@ class Samples {
   std::vector<Sample> samples_;
 };
 
+inline bool multiplies_pairs(const AttentionCall& call, const Context& context) {
+  return call.query->type == DataType::kBFloat16 && Machine::of(context).multiplies_pairs;
+}
+
 // One head of a sample.
 template <typename T>
 class Head {
@@ -42,12 +46,17 @@ class Head {
   Head(const AttentionCall& call, const Sample& sample, int64_t head)
       : call_(call), sample_(sample), head_(head) {}
 
-  Lines<T> by_query(T* data, int64_t width) const {
-    return Lines<T>{data + head_ * width, call_.heads * width}.from(sample_.first_query);
+  StoredLines<T> by_query(Stored<T> data, int64_t width) const {
+    return StoredLines<T>{data + head_ * width, call_.heads * width}.from(sample_.first_query);
   }
-  Lines<T> by_key(T* data, int64_t width) const {
-    return Lines<T>{data + head_ / call_.group() * width, call_.key_heads * width}.from(
-        sample_.first_key);
+  StoredLines<T> by_query(const Tensor* tensor) const {
+    return by_query(Stored<T>(*tensor), tensor->shape.back());
+  }
+  StoredLines<T> by_key(const Tensor* tensor) const {
+    const int64_t width = tensor->shape.back();
+    return StoredLines<T>{Stored<T>(*tensor) + head_ / call_.group() * width,
+                          call_.key_heads * width}
+        .from(sample_.first_key);
   }
   // Each line is the largest score and the sum of exponentials.
   Lines<T> statistics() const {
@@ -55,7 +64,7 @@ class Head {
     return Lines<T>{call_.statistics->as<T>(), 2}.from(slice * call_.queries +
                                                        sample_.first_query % call_.queries);
   }
-  Lines<T> like_bias(T* data) const {
+  StoredLines<T> like_bias(Stored<T> data) const {
     return {data + call_.bias.offset(sample_.member, sample_.index, head_), call_.bias.query};
   }
 
@@ -84,9 +93,10 @@ class Head {
   // Makes products into scores, and fills the last vector with -inf.
   void adjust(int64_t query, Range keys, T* row) const {
     if (call_.bias.tensor) {
-      const T* const bias = like_bias(call_.bias.tensor->template as<T>())[query] + keys.begin;
-      for_vectors<T>(keys.size(), [=](int64_t i, auto lanes) JAXOPS_LAMBDA {
-        store(row + i, load(row + i) + load(bias + i, lanes));
+      (like_bias(Stored<T>(*call_.bias.tensor))[query] + keys.begin).visit([&](auto bias) {
+        for_vectors<T>(keys.size(), [=](int64_t i, auto lanes) JAXOPS_LAMBDA {
+          store(row + i, load(row + i) + read(bias + i, lanes));
+        });
       });
     }
     hide(query, keys, row, kHidden);

@@ -15,26 +15,35 @@ using Array = ScoreLoopCall::Array;
 using Result = ScoreLoopCall::Result;
 using Slice = ScoreLoopCall::Slice;
 
-Lines<float> lines_at(float* data, const Array& array) {
+StoredLines<float> lines_at(Stored<float> data, const Array& array) {
   return {data, array.row_stride + array.column_stride, array.stride};
 }
 
+bool is_bfloat16(const Array& matrix) { return matrix.tensor->type == DataType::kBFloat16; }
+bool can_pair(const ScoreLoopCall::Source& source) {
+  return is_bfloat16(source.by_row) && is_bfloat16(source.by_column);
+}
+bool can_pair(const Result& result) { return result.may_round && is_bfloat16(result.factor); }
+
 class ScoreWalker {
  public:
-  ScoreWalker(const ScoreLoopCall& loop, const ScoreLayout& layout)
+  ScoreWalker(const ScoreLoopCall& loop, const ScoreLayout& layout, bool pairs)
       : loop_(loop), layout_(layout), program_(loop, layout), empty_(loop) {
     const int64_t rows = layout.blocks.largest();
     for (const auto& source : loop.sources)
-      sources_.emplace_back(BlockLimits{rows, loop.columns, source.by_row.width});
+      sources_.emplace_back(
+          BlockLimits{rows, loop.columns, source.by_row.width, pairs && can_pair(source)});
     for (size_t i = 0; i < loop.results.size(); ++i) {
-      const BlockLimits limits{rows, loop.columns, loop.results[i].width};
+      const BlockLimits limits{rows, loop.columns, loop.results[i].width,
+                               pairs && can_pair(loop.results[i])};
       if (loop.results[i].kind == Result::kRowProduct) by_row_.emplace_back(i, limits);
       if (loop.results[i].kind == Result::kColumnProduct) by_column_.emplace_back(i, limits);
     }
   }
 
   // `targets` has where each result's slice starts.
-  void run(const Slice& slice, int64_t first_block, int64_t block_step, float* const* targets) {
+  void run(const Slice& slice, int64_t first_block, int64_t block_step,
+           const Stored<float>* targets) {
     const int64_t columns = slice.columns;
     const bool in_place = loop_.rows <= kFewQueries;
     // Heads that share their keys pack them once.
@@ -62,17 +71,17 @@ class ScoreWalker {
   }
 
  private:
-  Lines<float> lines_of(const Array& array, const Slice& slice) const {
-    return lines_at(array.tensor->as<float>() + loop_.offset_of(array, slice), array);
+  StoredLines<float> lines_of(const Array& array, const Slice& slice) const {
+    return lines_at(Stored<float>(*array.tensor) + loop_.offset_of(array, slice), array);
   }
 
-  void make_weights(Range rows, Range columns, float* const* targets) {
+  void make_weights(Range rows, Range columns, const Stored<float>* targets) {
     for (size_t i = 0; i < sources_.size(); ++i)
       sources_[i].run(columns, program_.buffer(int(i), columns.size()));
     program_.run(slice_, rows, columns, targets);
   }
 
-  void run_block(Range rows, float* const* targets) {
+  void run_block(Range rows, const Stored<float>* targets) {
     for (size_t i = 0; i < sources_.size(); ++i)
       sources_[i].set_rows(lines_of(loop_.sources[i].by_row, slice_).from(rows.begin), rows.size());
     Range columns = empty_.guess_needed(rows, kPanel<float>);
@@ -122,21 +131,22 @@ int64_t copies_of(const Result& result, const ScoreItems& items) {
   return (result.is_shared ? items.slice_parts : 1) * (result.sums_rows() ? items.block_parts : 1);
 }
 
-void run(const ScoreLoopCall& loop, const ScoreLayout& layout, const ScoreItems& items,
+void run(const ScoreLoopCall& loop, const ScoreLayout& layout, const ScoreItems& items, bool pairs,
          const Workers& workers) {
   const ScoreSlices all_slices(loop);
   std::deque<PartialSums<float>> copies;
   for (const Result& result : loop.results) {
     const int64_t count = copies_of(result, items);
-    copies.emplace_back(result.tensor->as<float>(), result.tensor->shape.elements(), count);
     const bool adds = result.is_shared || (result.kind == Result::kValues && result.sums_rows());
     const int64_t written = adds ? 0 : all_slices.written(result);
-    const int64_t bytes = result.tensor->bytes() - written * int64_t(sizeof(float));
-    for (int64_t i = 0; bytes && i < count; ++i) clear(copies.back()[i] + written, bytes, workers);
+    const int64_t size = result.tensor->shape.elements();
+    copies.emplace_back(Stored<float>(*result.tensor), size, count, adds);
+    for (int64_t i = 0; written < size && i < count; ++i)
+      clear(copies.back().stored(i) + written, size - written, workers);
   }
   workers.for_ranges(items.count(), 1, [&](Range range) {
-    ScoreWalker walker(loop, layout);
-    std::vector<float*> targets(loop.results.size());
+    ScoreWalker walker(loop, layout, pairs);
+    std::vector<Stored<float>> targets(loop.results.size());
     for (int64_t item = range.begin; item < range.end; ++item) {
       const auto [slices, slice_part, block_part] = items[item];
       for (int64_t index = slices.begin; index < slices.end; ++index) {
@@ -146,7 +156,7 @@ void run(const ScoreLoopCall& loop, const ScoreLayout& layout, const ScoreItems&
           const Result& result = loop.results[i];
           const int64_t copy = result.is_shared ? slice_part : 0;
           targets[i] =
-              copies[i][result.sums_rows() ? copy * items.block_parts + block_part : copy] +
+              copies[i].stored(result.sums_rows() ? copy * items.block_parts + block_part : copy) +
               loop.offset_of(result, slice);
         }
         walker.run(slice, block_part, items.block_parts, targets.data());
@@ -170,8 +180,10 @@ Plan plan(const Call& call, const Context& context) {
       std::min(workers.count(), items.count()), sizeof(float),
       layout.scratch_size() + checked_product(layout.blocks.largest() + loop.columns, width));
   for (const Result& result : loop.results)
-    bytes += (copies_of(result, items) - 1) * result.tensor->bytes();
-  return {"gemm", [=] { run(loop, layout, items, workers); }, "", bytes, items.count()};
+    bytes += (copies_of(result, items) - 1) * result.tensor->shape.elements() * sizeof(float);
+  const bool pairs = Machine::of(context).multiplies_pairs;
+  return {pairs && can_pair(loop.sources[0]) ? "pairs" : "gemm",
+          [=] { run(loop, layout, items, pairs, workers); }, "", bytes, items.count()};
 }
 
 const RegisterOp kTarget("score_loop", plan);

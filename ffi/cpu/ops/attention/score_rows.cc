@@ -10,7 +10,7 @@ using Result = ScoreLoopCall::Result;
 
 float value_at(const Tensor& tensor, int64_t offset) {
   return tensor.type == DataType::kBool ? float(tensor.as<uint8_t>()[offset] != 0)
-                                        : tensor.as<float>()[offset];
+                                        : Stored<float>(tensor).get(offset);
 }
 
 // Writes whole vectors.
@@ -21,9 +21,10 @@ void read_row(float* to, const Tensor& tensor, int64_t offset, int64_t size) {
       store(to + i, load_mask<float>(from + i, lanes) ? splat(1.0f) : Vec<float>{});
     });
   }
-  const float* const from = tensor.as<float>() + offset;
-  for_vectors<float>(
-      size, [=](int64_t i, auto lanes) JAXOPS_LAMBDA { store(to + i, load(from + i, lanes)); });
+  (Stored<float>(tensor) + offset).visit([=](auto from) {
+    for_vectors<float>(
+        size, [=](int64_t i, auto lanes) JAXOPS_LAMBDA { store(to + i, read(from + i, lanes)); });
+  });
 }
 
 }  // namespace
@@ -95,7 +96,7 @@ void ScoreRows::write(size_t index, float* to, const TileShape& tile) const {
 }
 
 void ScoreRows::run(const ScoreLoopCall::Slice& slice, Range rows, Range columns,
-                    float* const* targets) {
+                    const Stored<float>* targets) {
   const int64_t pitch = buffer(0, columns.size()).line_step;
   const int64_t most = std::min((layout_.tile_size - 16) / pitch, rows.size());
   for (size_t i = 0; i < loop_.reads.size(); ++i) {
@@ -126,7 +127,7 @@ void ScoreRows::run(const ScoreLoopCall::Slice& slice, Range rows, Range columns
     }
     for (size_t i = 0; i < loop_.results.size(); ++i) {
       if (layout_.buffer_of[i] < 0)
-        write(i, targets[i] + (rows.begin + first) * loop_.results[i].row_stride, tile);
+        write(i, targets[i].wide() + (rows.begin + first) * loop_.results[i].row_stride, tile);
     }
   }
 }

@@ -36,7 +36,8 @@ class ScoreRows {
 
   // Turns the sources' scores into the products' weights, and writes the other results. `targets`
   // has where each result's slice starts.
-  void run(const ScoreLoopCall::Slice& slice, Range rows, Range columns, float* const* targets);
+  void run(const ScoreLoopCall::Slice& slice, Range rows, Range columns,
+           const Stored<float>* targets);
 
   // By the program's value: what each reduction came to in the rows of the last run.
   const std::vector<Interval>& reductions() const { return reductions_; }

@@ -20,15 +20,19 @@ template <typename T>
 struct ConvProblem {
   const Layer& layer;
   const ImageList& images;
-  T *x, *w, *y;
+  Stored<T> x, w, y;
   Epilogue<T> epilogue;
   const T* packed = nullptr;  // w as prepacked for this algorithm, or null
   CacheResidency cached = {};
 
   ConvProblem unpacked() const { return {layer, images, x, w, y, epilogue}; }
-  const T* source() const { return layer.is_input_grad() ? y : x; }
-  T* target() const { return layer.is_input_grad() ? x : y; }
+  Stored<T> source() const { return layer.is_input_grad() ? y : x; }
+  Stored<T> target() const { return layer.is_input_grad() ? x : y; }
 };
+
+// With no products to sum, the result is the epilogue applied to zeros. Defined in conv.cc.
+template <typename T>
+void apply_epilogue_to_zeros(const ConvProblem<T>& problem);
 
 struct Estimate {
   Work work;  // beyond reading the operands and writing the result, which every algorithm does
@@ -62,6 +66,8 @@ struct ConvAlgorithm {
   // Multiplies its estimated time, to handicap an algorithm whose estimates are less accurate.
   double margin = 1;
   Packing<T> packing = {};
+  // Whether it takes 16-bit tensors itself. The planner runs any other on them in bands.
+  bool converts = false;
 };
 
 template <typename T>
@@ -74,6 +80,7 @@ template <typename T>
 ConvAlgorithm<T> planar();
 template <typename T>
 ConvAlgorithm<T> filter();
+ConvAlgorithm<float> pairs();
 ConvAlgorithm<float> winograd4();
 ConvAlgorithm<float> winograd3();
 ConvAlgorithm<float> winograd2();

@@ -3,27 +3,34 @@
 #include "ffi/cpu/ops/conv/conv.h"
 
 #include "ffi/common/calls/conv.h"
-#include "ffi/cpu/ops/conv/other_types.h"
+#include "ffi/cpu/ops/conv/complex.h"
 #include "ffi/cpu/ops/conv/planner.h"
 #include "ffi/cpu/ops/conv/subconv.h"
 #include "ffi/cpu/runtime/clear.h"
+#include "ffi/cpu/runtime/scratch.h"
 
 namespace jaxops::cpu {
-namespace {
 
-// With no products to sum, the result is the epilogue applied to zeros.
 template <typename T>
 void apply_epilogue_to_zeros(const ConvProblem<T>& problem) {
   const Layer& layer = problem.layer;
+  const Epilogue<T>& epilogue = problem.epilogue;
   const int64_t width = layer.output_channels, pixels = problem.images.output_pixels();
-  if (!layer.channels_first)
-    return problem.epilogue.apply_in_place({problem.y, width, 0, pixels, 1, {0, width}});
-  const int64_t area = volume(layer.typical_output);
-  for (int64_t plane = 0; problem.epilogue.bias && plane < layer.images * width; ++plane) {
-    std::fill_n(problem.y + plane * area, area, problem.epilogue.bias[plane % width]);
+  const int64_t area = layer.channels_first ? volume(layer.typical_output) : 0;
+  const ScratchBuffer<T> sums(layer.channels_first ? area : width);
+  if (!layer.channels_first) {
+    zero(sums.data(), width);
+    return epilogue.apply({problem.y, width, 0, pixels, 1, {0, width}}, sums.data(), 0);
   }
-  problem.epilogue.without_bias().apply_in_place({problem.y, 1, 0, 1, 1, {0, pixels * width}});
+  for (int64_t plane = 0; plane < layer.images * width; ++plane) {
+    std::fill_n(sums.data(), area, epilogue.bias ? epilogue.bias[plane % width] : 0);
+    epilogue.without_bias().apply({problem.y, area, plane, 1, 1, {0, area}}, sums.data(), 0);
+  }
 }
+
+template void apply_epilogue_to_zeros(const ConvProblem<float>&);
+
+namespace {
 
 // Runs one member, and zeroes what the algorithm does not write: spare rows, or with nothing to
 // sum, the whole result.
@@ -31,14 +38,23 @@ template <typename T>
 void run_member(const ConvOperands& call, const Layer& layer, const ImageList& images,
                 int64_t member, const Workers& workers, const Runner<T>& algorithm,
                 const void* packed = nullptr) {
-  const auto of = [&](const Tensor* tensor) { return member_of<T>(tensor, member, call.members); };
-  const ConvProblem<T> problem{layer,
-                               images,
-                               of(call.x),
-                               of(call.w),
-                               of(call.y),
-                               {of(call.bias), of(call.residual), call.activation},
-                               static_cast<const T*>(packed)};
+  const auto of = [&](const Tensor* tensor, DataType rounded = DataType::kFloat32) {
+    return stored_member_of<T>(tensor, member, call.members, rounded);
+  };
+  const auto factor = [&](const Tensor* tensor) {
+    return tensor == &call.result() ? of(tensor) : of(tensor, call.rounded);
+  };
+  const Stored<T> given_bias = of(call.bias);
+  const ScratchBuffer<T> bias(given_bias.converts() * call.output_channels);
+  if (given_bias.converts()) given_bias.read(bias.data(), {call.output_channels});
+  const ConvProblem<T> problem{
+      layer,
+      images,
+      factor(call.x),
+      factor(call.w),
+      factor(call.y),
+      {given_bias.converts() ? bias.data() : given_bias.wide(), of(call.residual), call.activation},
+      static_cast<const T*>(packed)};
   const int64_t size = call.result().shape.elements() / call.members;
   if (size == 0) return;
   const bool sums =
@@ -47,12 +63,9 @@ void run_member(const ConvOperands& call, const Layer& layer, const ImageList& i
   const int64_t written = !sums                    ? 0
                           : layer.is_kernel_grad() ? size
                                                    : pixels * layer.target_channels();
-  clear(of(&call.result()) + written, (size - written) * sizeof(T), workers);
+  clear(of(&call.result()) + written, size - written, workers);
   if (sums) return algorithm(problem, workers);
-  // Only oneDNN takes bfloat16, and it is never chosen for an empty problem.
-  if constexpr (sizeof(T) > 2) {
-    if (layer.direction == Direction::kForward) apply_epilogue_to_zeros(problem);
-  }
+  if (layer.direction == Direction::kForward) apply_epilogue_to_zeros(problem);
 }
 
 // `member(index, workers, runner)` runs one member.
@@ -79,16 +92,12 @@ Plan plan_dense(const Call& raw, const Context& context) {
   if (is_complex(raw)) {
     return plan_complex(raw, kDirection, context, plan_dense<kDirection>);
   }
-  const ConvCall call(raw, kDirection, /*takes_channels_first=*/true);
+  const ConvCall call(raw, kDirection, /*takes_channels_first=*/true, Types::kMixed);
   if (call.result().shape.elements() == 0) return {"direct", [] {}};
   const Layer layer = Layer::of(call, context);
   const auto member = [call, layer](int64_t index, const Workers& workers, const auto& runner) {
     run_member(call, layer, layer.typical_images(), index, workers, runner);
   };
-  if (call.type == DataType::kBFloat16 && is_faster_in_bfloat16(layer, call.members, context)) {
-    return plan_members<BFloat16>(layer, call.members, context, member);
-  }
-  if (size_of(call.type) == 2) return plan_widened(raw, context, plan_dense<kDirection>);
   return with_wide_type(call.type, [&](auto type) {
     using T = decltype(type);
     Plan plan = plan_members<T>(layer, call.members, context, member);
@@ -125,7 +134,7 @@ Plan plan_images(const VarConvCall& call, const Context& context, const float* c
 
 template <Direction kDirection>
 Plan plan_ragged(const Call& raw, const Context& context) {
-  return plan_images(VarConvCall(raw, kDirection), context, nullptr);
+  return plan_images(VarConvCall(raw, kDirection, Types::kMixed), context, nullptr);
 }
 
 const RegisterOp kTargets[] = {
@@ -140,8 +149,9 @@ const RegisterOp kTargets[] = {
 }  // namespace
 
 Plan plan_packed(const Call& raw, const Context& context, bool ragged, const float* const* packed) {
-  if (ragged) return plan_images(VarConvCall(raw, Direction::kForward), context, packed);
-  const ConvCall call(raw, Direction::kForward);
+  if (ragged)
+    return plan_images(VarConvCall(raw, Direction::kForward, Types::kMixed), context, packed);
+  const ConvCall call(raw, Direction::kForward, false, Types::kMixed);
   if (call.result().shape.elements() == 0) return {"direct", [] {}};
   Layer layer = Layer::of(call, context);
   layer.packed = true;

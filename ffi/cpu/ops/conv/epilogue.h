@@ -18,7 +18,8 @@ JAXOPS_INLINE V sum_from(V bias) {
 
 template <typename T>
 struct Epilogue {
-  const T *bias = nullptr, *residual = nullptr;
+  const T* bias = nullptr;
+  Stored<T> residual;
   Activation activation;
 
   bool empty() const { return !bias && !residual && activation.kind == Activation::kIdentity; }
@@ -34,19 +35,23 @@ struct Epilogue {
 
   // Where the sums go: `count` pixels of `target`, each of `width` channels, `step` apart.
   struct PixelRange {
-    T* target;
+    Stored<T> target;
     int64_t width, first, count, step;
     Range channels;
   };
 
   // `sums` holds a row of the span's channels for each pixel, `pitch` apart.
-  void apply(const PixelRange& span, const Wide<T>* sums, int64_t pitch) const;
+  void apply(const PixelRange& span, const T* sums, int64_t pitch) const;
 
+  // Only for a target that does not convert.
   void apply_in_place(const PixelRange& span) const {
     if (empty()) return;
-    apply(span, span.target + span.first * span.width + span.channels.begin,
+    apply(span, span.target.wide() + span.first * span.width + span.channels.begin,
           span.step * span.width);
   }
+
+ private:
+  void apply_converting(const PixelRange& span, const T* sums, int64_t pitch) const;
 };
 
 }  // namespace jaxops::cpu

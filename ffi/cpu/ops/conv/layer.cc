@@ -10,6 +10,11 @@ Layer start_layer(const ConvOperands& call, const Context& context) {
   Layer layer{};
   layer.direction = call.direction;
   layer.precision = call.precision;
+  const auto storage = [&](const Tensor* tensor) {
+    return storage_of(tensor->type, tensor == &call.result() ? DataType::kFloat32 : call.rounded);
+  };
+  layer.types = {storage(call.x), storage(call.w), storage(call.y),
+                 call.residual ? storage_of(call.residual->type) : Storage::kWide};
   layer.groups = call.groups;
   layer.input_channels = call.input_channels;
   layer.output_channels = call.output_channels;
@@ -81,7 +86,32 @@ Layer Layer::of(const VarConvCall& call, const Context& context) {
     room /= layer.typical_output[axis];
   }
   layer.ragged = true;
+  for (const WindowAxis& axis : window.axes) layer.may_pad |= axis.low || axis.high;
   return layer;
+}
+
+Image Layer::band_of(Image image, Range lines) const {
+  const int axis = first_axis();
+  if (lines.size() == target_size(image)[axis]) return image;
+  const int64_t stride = strides[axis], padding = image.low_padding[axis];
+  const auto within = [](int64_t size, int64_t begin, int64_t end) {
+    begin = std::clamp<int64_t>(begin, 0, size);
+    return Range{begin, std::clamp(end, begin, size)};
+  };
+  const Range in = is_input_grad() ? lines
+                                   : within(image.input[axis], lines.begin * stride - padding,
+                                            (lines.end - 1) * stride - padding + extent(axis));
+  const Range out =
+      is_input_grad()
+          ? within(image.output[axis], ceil_div(lines.begin + padding - extent(axis) + 1, stride),
+                   floor_div(lines.end - 1 + padding, stride) + 1)
+          : lines;
+  image.input[axis] = image.output[axis] = 1;
+  image.input_start += in.begin * volume(image.input);
+  image.output_start += out.begin * volume(image.output);
+  image.input[axis] = in.size(), image.output[axis] = out.size();
+  image.low_padding[axis] += in.begin - out.begin * stride;
+  return image;
 }
 
 void Layer::drop_width() {

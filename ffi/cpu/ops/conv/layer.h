@@ -7,15 +7,27 @@
 
 namespace jaxops::cpu {
 
+// How each tensor is stored.
+struct LayerTypes {
+  Storage x = Storage::kWide, w = Storage::kWide, y = Storage::kWide, residual = Storage::kWide;
+
+  bool converts() const {
+    return x != Storage::kWide || w != Storage::kWide || y != Storage::kWide ||
+           residual != Storage::kWide;
+  }
+};
+
 struct Layer {
   Direction direction;
   Precision precision;
+  LayerTypes types;
   int64_t rank, groups, input_channels, output_channels;
   Spatial window, strides, dilation;
   int64_t images;
   // For a ragged batch, those of an image that takes an even share of the capacity.
   Spatial typical_input, typical_output, typical_padding;
   bool ragged;
+  bool may_pad;  // a ragged layer with explicit padding, which its typical image may not show
   bool channels_first;  // of x and y; the kernel's layout is always the same
   bool packed;          // a forward pass with a prepacked kernel
   Machine machine;
@@ -41,6 +53,21 @@ struct Layer {
   // The channels in one group.
   int64_t group_sources() const { return source_channels() / groups; }
   int64_t group_targets() const { return target_channels() / groups; }
+
+  const Spatial& target_size(const Image& image) const {
+    return is_input_grad() ? image.input : image.output;
+  }
+  // Whether both tensors that are multiplied give bfloat16. A prepacked kernel had x's type.
+  bool multiplies_bfloat16() const {
+    return gives_bfloat16(is_input_grad() ? types.y : types.x) &&
+           (packed || gives_bfloat16(is_kernel_grad() ? types.y : types.w));
+  }
+
+  int first_axis() const { return 3 - int(rank); }
+  int64_t extent(int axis) const { return (window[axis] - 1) * dilation[axis] + 1; }
+  // These lines of the target along the first axis, and the source's that they read, as an image of
+  // their own. It may have no source.
+  Image band_of(Image image, Range lines) const;
 
   int64_t taps() const { return volume(window); }
   int64_t kernel_size() const { return taps() * (input_channels / groups) * output_channels; }

@@ -5,6 +5,7 @@
 
 #include "ffi/common/lru_cache.h"
 #include "ffi/cpu/onednn/conv.h"
+#include "ffi/cpu/ops/conv/bands.h"
 
 namespace jaxops::cpu {
 namespace {
@@ -13,13 +14,12 @@ constexpr size_t kCachedChoices = 512;  // for each type; one that is oneDNN's h
 
 template <typename T>
 std::vector<ConvAlgorithm<T>> algorithms() {
-  std::vector<ConvAlgorithm<T>> all;
-  if constexpr (!std::is_same_v<T, BFloat16>) {
-    all = {direct<T>(), col2im<T>(), depthwise<T>(), planar<T>(), filter<T>()};
-  }
+  std::vector<ConvAlgorithm<T>> all{direct<T>(), col2im<T>(), depthwise<T>(), planar<T>(),
+                                    filter<T>()};
   if constexpr (std::is_same_v<T, float>)
-    all.insert(all.end(), {winograd4(), winograd3(), winograd2()});
-  if constexpr (onednn::kConvolves<T>) all.push_back(onednn::convolution<T>());
+    all.insert(all.end(), {winograd4(), winograd3(), winograd2(), pairs()});
+  if constexpr (std::is_same_v<T, float> && onednn::kConvolves)
+    all.push_back(onednn::convolution());
   return all;
 }
 
@@ -32,8 +32,7 @@ LruCache<Choice<T>>& cache() {
 
 const RegisterInfo kCacheInfo("plan_cache", [] {
   const auto sum = [](auto count) {
-    return std::to_string(count(cache<float>()) + count(cache<double>()) +
-                          count(cache<BFloat16>()));
+    return std::to_string(count(cache<float>()) + count(cache<double>()));
   };
   return sum([](const auto& of) { return of.size(); }) + " held, " +
          sum([](const auto& of) { return of.builds(); }) + " made";
@@ -44,7 +43,7 @@ std::vector<int64_t> key_of(const Layer& layer, int64_t members, const Context& 
   const auto forced =
       std::find(std::begin(kKernelNames), std::end(kKernelNames), context.forced_kernel);
   std::vector<int64_t> key;
-  key.reserve(40);
+  key.reserve(48);
   key = {layer.input_channels,
          layer.output_channels,
          int64_t(layer.direction),
@@ -52,7 +51,12 @@ std::vector<int64_t> key_of(const Layer& layer, int64_t members, const Context& 
          layer.groups,
          layer.rank,
          int64_t(layer.precision),
+         int64_t(layer.types.x),
+         int64_t(layer.types.w),
+         int64_t(layer.types.y),
+         int64_t(layer.types.residual),
          layer.ragged,
+         layer.may_pad,
          layer.channels_first,
          layer.packed,
          members,
@@ -68,6 +72,28 @@ std::vector<int64_t> key_of(const Layer& layer, int64_t members, const Context& 
   return key;
 }
 
+template <typename T>
+std::optional<Estimate> estimate_of(const ConvAlgorithm<T>& algorithm, const Layer& layer,
+                                    int64_t workers) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (layer.types.converts() && !algorithm.converts)
+      return estimate_in_bands(algorithm, layer, workers);
+  }
+  return algorithm.estimate(layer, workers);
+}
+
+template <typename T>
+Runner<T> runner_of(const ConvAlgorithm<T>& algorithm, const Layer& layer) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (layer.types.converts() && !algorithm.converts) {
+      return [run = algorithm.run](const ConvProblem<T>& problem, const Workers& workers) {
+        run_in_bands(run, problem, workers);
+      };
+    }
+  }
+  return algorithm.run;
+}
+
 // The algorithms that can serve the layer, best first.
 template <typename T>
 std::vector<std::pair<ConvAlgorithm<T>, Choice<T>>> rank(const Layer& layer, int64_t members,
@@ -78,7 +104,7 @@ std::vector<std::pair<ConvAlgorithm<T>, Choice<T>>> rank(const Layer& layer, int
     const bool only_own = context.forced_kernel == "own" || layer.packed;
     if (only_own && algorithm.name == std::string_view("onednn")) continue;
     const auto estimate_for = [&](int64_t workers) {
-      auto estimate = algorithm.estimate(layer, workers);
+      auto estimate = estimate_of(algorithm, layer, workers);
       const double bytes = sizeof(T) * (layer.values() + double(layer.kernel_size()));
       if (estimate) estimate->work.add(Cost::kMemoryLine, bytes / kCacheLine);
       return estimate;
@@ -95,7 +121,8 @@ std::vector<std::pair<ConvAlgorithm<T>, Choice<T>>> rank(const Layer& layer, int
     const double time = layer.machine.cycles(estimate->work) * imbalance * algorithm.margin;
     order.emplace_back(context.forced_kernel == algorithm.name ? -1 : time, found.size());
     found.push_back(
-        {algorithm, {algorithm.name, algorithm.reorders, algorithm.run, *estimate, cycles}});
+        {algorithm,
+         {algorithm.name, algorithm.reorders, runner_of(algorithm, layer), *estimate, cycles}});
   }
   std::sort(order.begin(), order.end());
   decltype(found) ranked;
@@ -109,10 +136,10 @@ double cycles_of(const Layer& layer, int64_t members, const Context& context) {
   return choice->run ? choice->cycles : std::numeric_limits<double>::infinity();
 }
 
-// The cost of XLA converting or transposing every value of x and y around the call.
-double xla_cycles(Cost kind, const Layer& layer, int64_t members) {
+// The cost of XLA transposing every value of x and y around the call.
+double transposing_cycles(const Layer& layer, int64_t members) {
   Work work;
-  work.add(kind, double(members) * layer.values());
+  work.add(Cost::kTranspose, double(members) * layer.values());
   return layer.machine.cycles(work);
 }
 
@@ -144,7 +171,6 @@ std::shared_ptr<const Choice<T>> choose(const Layer& layer, int64_t members,
 
 template std::shared_ptr<const Choice<float>> choose(const Layer&, int64_t, const Context&);
 template std::shared_ptr<const Choice<double>> choose(const Layer&, int64_t, const Context&);
-template std::shared_ptr<const Choice<BFloat16>> choose(const Layer&, int64_t, const Context&);
 
 // The three directions are decided together, since XLA then shares their transposes or needs none.
 template <typename T>
@@ -154,7 +180,7 @@ bool is_faster_channels_first(Layer layer, int64_t members, const Context& conte
        {Direction::kForward, Direction::kInputGrad, Direction::kKernelGrad}) {
     layer.direction = direction;
     layer.channels_first = false;
-    gain += cycles_of<T>(layer, members, context) + xla_cycles(Cost::kTranspose, layer, members);
+    gain += cycles_of<T>(layer, members, context) + transposing_cycles(layer, members);
     layer.channels_first = true;
     gain -= cycles_of<T>(layer, members, context);
   }
@@ -163,13 +189,5 @@ bool is_faster_channels_first(Layer layer, int64_t members, const Context& conte
 
 template bool is_faster_channels_first<float>(Layer, int64_t, const Context&);
 template bool is_faster_channels_first<double>(Layer, int64_t, const Context&);
-
-bool is_faster_in_bfloat16(const Layer& layer, int64_t members, const Context& context) {
-  if (context.forced_kernel == "onednn")
-    return bool(choose<BFloat16>(layer, members, context)->run);
-  if (!context.forced_kernel.empty() || layer.machine.bfloat16_speed == 0) return false;
-  return cycles_of<BFloat16>(layer, members, context) <
-         cycles_of<float>(layer, members, context) + xla_cycles(Cost::kConvert, layer, members);
-}
 
 }  // namespace jaxops::cpu

@@ -28,7 +28,4 @@ std::shared_ptr<const Choice<T>> choose(const Layer& layer, int64_t members,
 template <typename T>
 bool is_faster_channels_first(Layer layer, int64_t members, const Context& context);
 
-// Whether a layer of bfloat16 data is faster in that arithmetic than widened to float32.
-bool is_faster_in_bfloat16(const Layer& layer, int64_t members, const Context& context);
-
 }  // namespace jaxops::cpu

@@ -148,7 +148,7 @@ void for_subconvs(const ConvProblem<T>& problem, const Workers& workers,
   const Layer& layer = problem.layer;
   const Spatial phases = count_phases(layer);
   if (layer.is_input_grad() && phases != layer.strides) {
-    clear(problem.x, problem.images.input_pixels() * layer.input_channels * sizeof(T), workers);
+    clear(problem.x, problem.images.input_pixels() * layer.input_channels, workers);
   }
   constexpr size_t kAtOnce = 16;
   std::vector<Subconv> subconvs;

@@ -88,8 +88,8 @@ class Subconv {
   // Queues prefetches of the source that `lines` lines from this run on are the first to read,
   // through taps up to `last_tap`.
   template <typename T>
-  void prefetch_source(Prefetcher& prefetcher, const T* source, Range channels, const PixelRun& run,
-                       const Spatial& last_tap, int64_t lines = 1) const {
+  void prefetch_source(Prefetcher& prefetcher, Stored<T> source, Range channels,
+                       const PixelRun& run, const Spatial& last_tap, int64_t lines = 1) const {
     const auto last = [&](int axis) { return run.source[axis] + last_tap[axis] * tap_step[axis]; };
     const int64_t width = layer_.source_channels(), first = not_negative(run.source[2]);
     const int64_t end =
@@ -105,7 +105,7 @@ class Subconv {
   }
 
   template <typename T>
-  void prefetch_target(Prefetcher& prefetcher, const T* target, Range channels,
+  void prefetch_target(Prefetcher& prefetcher, Stored<T> target, Range channels,
                        const PixelRun& run) const {
     const int64_t width = layer_.target_channels();
     prefetcher.add(target + run.target * width + channels.begin, channels.size(), run.length,

@@ -21,7 +21,7 @@ struct KernelPart {
 // One tap's weights in the unpacked kernel, as a matrix with a row for each input channel.
 template <typename T>
 struct TapMatrix {
-  const T* data;
+  Stored<T> data;
   int64_t rows, columns, pitch;
   bool transposed;  // the rows are targets
 

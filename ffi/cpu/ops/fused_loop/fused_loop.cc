@@ -23,19 +23,19 @@ void run(const FusedLoopCall& loop, const TileLayout& layout, const Workers& wor
   // A reduced result has a partial sum for each item along the axes that it reduces.
   std::deque<PartialSums<float>> copies;
   for (const auto& result : loop.results) {
-    copies.emplace_back(result.tensor->as<float>(), result.tensor->shape.elements(),
-                        (result.has_rows ? 1 : parts) * (result.has_columns ? 1 : blocks));
+    copies.emplace_back(Stored<float>(*result.tensor), result.tensor->shape.elements(),
+                        (result.has_rows ? 1 : parts) * (result.has_columns ? 1 : blocks), false);
   }
   workers.for_ranges(slices * parts * blocks, 1, [&](Range items) {
     TileRunner runner(loop, layout);
-    std::vector<float*> targets(loop.results.size());
+    std::vector<Stored<float>> targets(loop.results.size());
     for (int64_t item = items.begin; item < items.end; ++item) {
       const int64_t slice = item / blocks / parts, part = item / blocks % parts;
       const int64_t block = item % blocks, first = block * layout.block_columns;
       for (size_t i = 0; i < targets.size(); ++i) {
         const auto& result = loop.results[i];
         const int64_t copy = result.has_rows ? 0 : part;
-        targets[i] = copies[i][result.has_columns ? copy : copy * blocks + block] +
+        targets[i] = copies[i].stored(result.has_columns ? copy : copy * blocks + block) +
                      slice * result.slice_size;
       }
       runner.run(slice, Range{0, loop.rows}.part(part, parts, layout.rows),
@@ -70,7 +70,7 @@ void run_ragged(const FusedLoopCall& loop, const TileLayout& layout, const Worke
   };
   const auto place = [&](int64_t slice, int64_t i) {
     const auto& result = loop.results[i];
-    return result.tensor->as<float>() + (result.has_rows ? 0 : slice * result.slice_size);
+    return Stored<float>(*result.tensor) + (result.has_rows ? 0 : slice * result.slice_size);
   };
   const auto rows_of = [&](int64_t part) {
     return Range{0, loop.rows}.part(part, parts, layout.rows);
@@ -83,7 +83,7 @@ void run_ragged(const FusedLoopCall& loop, const TileLayout& layout, const Worke
     const int64_t own = first_from(rows.begin),
                   end = part + 1 < parts ? first_from(rows.end) : slices;
     TileRunner runner(loop, layout);
-    std::vector<float*> targets(results);
+    std::vector<Stored<float>> targets(results);
     for (int64_t slice = own - (starts[own] > rows.begin); slice < end; ++slice) {
       for (int64_t i = 0; i < results; ++i) {
         targets[i] = slice < own && !loop.results[i].has_rows ? carried(part, i) : place(slice, i);
@@ -97,7 +97,8 @@ void run_ragged(const FusedLoopCall& loop, const TileLayout& layout, const Worke
     const int64_t first = rows_of(part).begin, own = first_from(first);
     for (int64_t i = 0; starts[own] > first && i < results; ++i) {
       const auto& result = loop.results[i];
-      if (!result.has_rows) accumulate(place(own - 1, i), carried(part, i), result.slice_size);
+      if (!result.has_rows)
+        accumulate(place(own - 1, i).wide(), carried(part, i), result.slice_size);
     }
   }
 }

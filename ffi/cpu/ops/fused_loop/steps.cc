@@ -3,6 +3,7 @@
 
 #include "ffi/cpu/vector/exact.h"
 #include "ffi/cpu/vector/special.h"
+#include "ffi/cpu/vector/storage.h"
 
 namespace jaxops::cpu {
 namespace {
@@ -63,6 +64,10 @@ JAXOPS_INLINE Floats compute(Floats a, Floats b, Floats c, Floats d) {
       return a == 0 ? splat(1.0f) : erfc(a);
     case Loop::kWhereLess:
       return a < b ? c : d;
+    case Loop::kRoundToBFloat16:
+      return round_to<BFloat16>(a);
+    case Loop::kRoundToFloat16:
+      return round_to<Float16>(a);
     case Loop::kRowSum:
     case Loop::kRowMax:
       break;

@@ -3,6 +3,7 @@
 
 #include "ffi/cpu/ops/fused_loop/schedule.h"
 #include "ffi/cpu/vector/simd.h"
+#include "ffi/cpu/vector/stored.h"
 
 namespace jaxops::cpu {
 
@@ -13,18 +14,26 @@ inline constexpr int64_t kChainValues = 8 * kLanes<float>;
 // touch no new memory, so otherwise the two would not overlap.
 struct TilePrefetcher {
   std::vector<const float*> arrays;
+  std::vector<const uint16_t*> narrow_arrays;
   int64_t per_block = 0, wanted = 0, done = 0, size = 0;  // in values of each array
 
   void start(int64_t tile_size, int64_t passes) {
-    arrays.clear();
+    arrays.clear(), narrow_arrays.clear();
     per_block = ceil_div(kChainValues, std::max<int64_t>(passes, 1));
     wanted = done = 0, size = tile_size;
+  }
+
+  void add(Stored<float> array) {
+    array.converts() ? narrow_arrays.push_back(static_cast<const uint16_t*>(array.data()))
+                     : arrays.push_back(array.wide());
   }
 
   JAXOPS_INLINE void advance() {
     wanted = std::min(wanted + per_block, size);
     for (; done < wanted; done += 64 / sizeof(float)) {
       for (const float* array : arrays) prefetch(array, done);
+      if (done % (64 / sizeof(uint16_t))) continue;
+      for (const uint16_t* array : narrow_arrays) prefetch(array, done);
     }
   }
 };

@@ -78,14 +78,13 @@ TileRunner::TileRunner(const FusedLoopCall& loop, const TileLayout& layout)
 void TileRunner::begin_block(int64_t slice, Range columns) {
   for (const Array& operand : loop_.operands) {
     const int i = operand.value;
-    sources_[i] = loop_.slice_of(operand, slice);
+    sources_[i] = Stored<float>(*operand.tensor) + loop_.offset_of(operand, slice);
     if (operand.has_rows) continue;
-    const float* const first = sources_[i] + (operand.has_columns ? columns.begin : 0);
-    if (std::exchange(broadcast_from_[i], first) == first) continue;
-    if (!operand.has_columns) fill(scratch_of(i), *first, layout_.size());
-    for (int64_t row = 0; operand.has_columns && row < layout_.rows; ++row) {
-      copy(broadcasts_[i] + row * columns.size(), first, columns.size());
-    }
+    const Stored<float> first = sources_[i] + (operand.has_columns ? columns.begin : 0);
+    if (std::exchange(broadcast_from_[i], first.data()) == first.data()) continue;
+    if (!operand.has_columns) fill(scratch_of(i), first.get(0), layout_.size());
+    if (operand.has_columns)
+      first.read(broadcasts_[i], {columns.size(), layout_.rows, 0, columns.size()});
   }
   for (size_t i = 0; i < sums_.size(); ++i) {
     if (!sums_[i]) continue;
@@ -94,32 +93,33 @@ void TileRunner::begin_block(int64_t slice, Range columns) {
   }
 }
 
-// A tile that ends inside a vector goes through scratch, since passes take whole vectors.
+// Passes take whole vectors of float32, so any other tile goes through scratch.
 void TileRunner::place_operands(const LoopTile& tile) {
   for (const Array& operand : loop_.operands) {
     const int i = operand.value;
     if (operand.is_full()) {
-      places_[i] = const_cast<float*>(sources_[i]) + tile.offset;
-      prefetcher_.arrays.push_back(places_[i] + tile.size());
-      if (tile.size() % kFloatLanes == 0) continue;
-      copy(scratch_of(i), places_[i], tile.size());
-      places_[i] = scratch_of(i);
+      const Stored<float> first = sources_[i] + tile.offset;
+      prefetcher_.add(first + tile.size());
+      places_[i] = first.wide();
+      if (first.converts() || tile.size() % kFloatLanes)
+        first.read(places_[i] = scratch_of(i), {tile.size()});
     } else if (operand.has_columns) {
       places_[i] = broadcasts_[i] + tile.within;
     } else if (operand.has_rows) {
-      copy(places_[i], sources_[i] + tile.row, tile.rows);
+      (sources_[i] + tile.row).read(places_[i], {tile.rows});
     }
   }
 }
 
-void TileRunner::place_results(const LoopTile& tile, float* const* targets) {
+void TileRunner::place_results(const LoopTile& tile, const Stored<float>* targets) {
   const bool is_whole = tile.size() % kFloatLanes == 0;
   for (size_t i = 0; i < loop_.results.size(); ++i) {
     const int place = layout_.schedule.first_result + int(i);
     places_[place] = scratch_of(place);
     if (loop_.results[i].is_full()) {
-      prefetcher_.arrays.push_back(targets[i] + tile.offset + tile.size());
-      if (is_whole && !waits_[i]) places_[place] = targets[i] + tile.offset;
+      const Stored<float> first = targets[i] + tile.offset;
+      prefetcher_.add(first + tile.size());
+      if (is_whole && !waits_[i] && !first.converts()) places_[place] = first.wide();
     } else if (sums_[i]) {
       if (is_whole) places_[place] = sums_[i] + tile.within;
       if (!is_whole) fill(places_[place], 0, tile.size());
@@ -127,12 +127,12 @@ void TileRunner::place_results(const LoopTile& tile, float* const* targets) {
   }
 }
 
-void TileRunner::finish(const LoopTile& tile, float* const* targets) {
+void TileRunner::finish(const LoopTile& tile, const Stored<float>* targets) {
   const TileSchedule& schedule = layout_.schedule;
   for (size_t i = 0; i < loop_.results.size(); ++i) {
     for (int64_t row = 0; schedule.summed_from[i] >= 0 && row < tile.rows; ++row) {
       const float* const values = places_[schedule.summed_from[i]] + row * tile.columns;
-      float& total = targets[i][tile.row + row];
+      float& total = targets[i].wide()[tile.row + row];
       total = (tile.within ? total : 0) + sum_of(values, tile.columns);
     }
   }
@@ -143,9 +143,9 @@ void TileRunner::finish(const LoopTile& tile, float* const* targets) {
     if (sums_[i]) {
       accumulate(sums_[i] + tile.within, staged, tile.size());
     } else if (loop_.results[i].has_columns) {
-      copy(targets[i] + tile.offset, staged, tile.size());
+      (targets[i] + tile.offset).write(staged, {tile.size()});
     } else {
-      copy(targets[i] + tile.row, staged, tile.rows);
+      copy(targets[i].wide() + tile.row, staged, tile.rows);
     }
   }
 }
@@ -163,19 +163,19 @@ void TileRunner::flush_sums(int64_t columns) {
   }
 }
 
-void TileRunner::write_sums(Range columns, float* const* targets) {
+void TileRunner::write_sums(Range columns, const Stored<float>* targets) {
   for (size_t i = 0; i < sums_.size(); ++i) {
     if (!sums_[i]) continue;
     const double* const totals = &totals_[i * layout_.block_columns];
     if (loop_.results[i].has_columns) {
-      std::copy_n(totals, columns.size(), targets[i] + columns.begin);
+      std::copy_n(totals, columns.size(), targets[i].wide() + columns.begin);
     } else {
-      *targets[i] = float(std::accumulate(totals, totals + columns.size(), 0.0));
+      *targets[i].wide() = float(std::accumulate(totals, totals + columns.size(), 0.0));
     }
   }
 }
 
-void TileRunner::run(int64_t slice, Range rows, Range columns, float* const* targets) {
+void TileRunner::run(int64_t slice, Range rows, Range columns, const Stored<float>* targets) {
   begin_block(slice, columns);
   int64_t unflushed = 0;
   for (int64_t row = rows.begin; row < rows.end; row += layout_.rows) {

@@ -33,7 +33,7 @@ class TileRunner {
   TileRunner(const FusedLoopCall& loop, const TileLayout& layout);
 
   // `targets` has where each result's slice starts. Sums cover only these rows and columns.
-  void run(int64_t slice, Range rows, Range columns, float* const* targets);
+  void run(int64_t slice, Range rows, Range columns, const Stored<float>* targets);
 
  private:
   struct LoopTile {
@@ -46,19 +46,19 @@ class TileRunner {
   float* scratch_of(int place) const { return scratch_.data() + place * layout_.size(); }
   void begin_block(int64_t slice, Range columns);
   void place_operands(const LoopTile& tile);
-  void place_results(const LoopTile& tile, float* const* targets);
-  void finish(const LoopTile& tile, float* const* targets);
+  void place_results(const LoopTile& tile, const Stored<float>* targets);
+  void finish(const LoopTile& tile, const Stored<float>* targets);
   void flush_sums(int64_t columns);
-  void write_sums(Range columns, float* const* targets);
+  void write_sums(Range columns, const Stored<float>* targets);
 
   const FusedLoopCall& loop_;
   const TileLayout& layout_;
   ScratchBuffer<float> scratch_;
-  ScratchBuffer<double> totals_;       // (results, block_columns)
-  std::vector<const float*> sources_;  // each operand's slice
+  ScratchBuffer<double> totals_;        // (results, block_columns)
+  std::vector<Stored<float>> sources_;  // each operand's slice
   std::vector<float*> places_;
-  std::vector<const float*> broadcast_from_;  // what each broadcast operand's copy now holds
-  std::vector<float*> broadcasts_, sums_;     // by operand and by result, `span` long or null
+  std::vector<const void*> broadcast_from_;  // what each broadcast operand's copy now holds
+  std::vector<float*> broadcasts_, sums_;    // by operand and by result, `span` long or null
   std::vector<bool> waits_;  // by result: it overwrites an operand that a later step reads
   int64_t whole_passes_ = 0;
   TilePrefetcher prefetcher_;

@@ -58,7 +58,7 @@ def _correlate(
         rhs_dilation=[axis.dilation for axis in geometry.window],
         dimension_numbers=(images, f"{axes}IO", images),
         feature_group_count=geometry.groups,
-        precision=geometry.precision,
+        precision="BF16_BF16_F32" if geometry.casts.rounded else geometry.precision,
     )
 
 

@@ -89,7 +89,7 @@ void run(const ConvProblem<T>& problem, const Workers& workers) {
       const Image image = problem.images[index];
       std::array<Range, 3> box{{{0, image.input[0]}, {0, image.input[1]}, {0, image.input[2]}}};
       const Range owned = box[axis] = {start[2], start[2] + count};
-      T* dx = problem.x + image.input_start * layer.input_channels;
+      T* dx = problem.x.wide() + image.input_start * layer.input_channels;
       const int64_t line_size = volume(image.input) / image.input[axis] * layer.input_channels;
       std::memset(dx + owned.begin * line_size, 0, count * line_size * sizeof(T));
       if (volume(image.output) == 0) return;
@@ -102,7 +102,7 @@ void run(const ConvProblem<T>& problem, const Workers& workers) {
       for (int64_t first = clip(ceil_div(owned.begin + padding - extent + 1, stride)); first < end;
            first += kRows) {
         const int64_t rows = std::min(kRows, end - first), width = image.output[2];
-        const T* dy = problem.y + (image.output_start + first) * depth;
+        const T* dy = problem.y.wide() + (image.output_start + first) * depth;
         prefetcher.clear();
         prefetcher.add(dy + rows * depth, std::min(kRows, end - first - rows) * depth);
         prefetcher.pace(rows * columns * depth);

@@ -24,7 +24,7 @@ class DepthwiseWindow {
 
   DepthwiseWindow(const ConvProblem<T>& problem, const Subconv& subconv)
       : subconv_(subconv),
-        source_(problem.source()),
+        source_(problem.source().wide()),
         channels_(problem.layer.input_channels),
         taps_(subconv.taps[2]),
         line_size_(kStep ? (kPixels - 1) * kStep + taps_ : kPixels * taps_),
@@ -228,7 +228,7 @@ void run_kernel_gradient(const ConvProblem<T>& problem, const Workers& workers) 
       zero(sums.data(), size);
       for_tiles(problem, subconv, positions, {first, std::min(first + kBatch, range.end)},
                 [&](const auto& window, int64_t pixel, int64_t count, Prefetcher& prefetcher) {
-                  const T* dy = problem.y + pixel * channels;
+                  const T* dy = problem.y.wide() + pixel * channels;
                   if (count < kPixels)
                     return correlate(window, dy, sums.data(), channels, count, prefetcher);
                   correlate(window, dy, sums.data(), channels, Constant<kPixels>(), prefetcher);
@@ -260,14 +260,14 @@ void run(const ConvProblem<T>& problem, const Workers& workers) {
     workers.for_each(pieces, [&](int64_t piece) {
       for (size_t i = 0; i < subconvs.size(); ++i) {
         const int64_t step = subconvs[i].target_step[2];
-        for_tiles(problem, subconvs[i], grids[i],
-                  Range{0, grids[i].size()}.part(piece, pieces, kPixels),
-                  [&](const auto& window, int64_t pixel, int64_t count, Prefetcher& prefetcher) {
-                    convolve(window, problem.w, fused, problem.target() + pixel * channels,
-                             channels, step * channels, count, prefetcher);
-                    remaining.apply_in_place(
-                        {problem.target(), channels, pixel, count, step, {0, channels}});
-                  });
+        for_tiles(
+            problem, subconvs[i], grids[i], Range{0, grids[i].size()}.part(piece, pieces, kPixels),
+            [&](const auto& window, int64_t pixel, int64_t count, Prefetcher& prefetcher) {
+              convolve(window, problem.w.wide(), fused, problem.target().wide() + pixel * channels,
+                       channels, step * channels, count, prefetcher);
+              remaining.apply_in_place(
+                  {problem.target(), channels, pixel, count, step, {0, channels}});
+            });
       }
     });
   });

@@ -111,7 +111,7 @@ void run(const ConvProblem<float>& problem, const Epilogue<float>& fused,
   const int64_t channels = problem.layer.input_channels;
   // The input gradient is a convolution of dy with the kernel reversed.
   const bool reverses = problem.layer.is_input_grad();
-  const float* const kernel = problem.w + reverses * (kTaps * kTaps - 1) * channels;
+  const float* const kernel = problem.w.wide() + reverses * (kTaps * kTaps - 1) * channels;
   const int64_t tap_step = reverses ? -channels : channels;
   const auto seen = [reverses](const Image& image) {
     if (!reverses) return image;
@@ -138,10 +138,10 @@ void run(const ConvProblem<float>& problem, const Epilogue<float>& fused,
         const int64_t column = pixel * kStride - image.low_padding[2];
         const int64_t written = image.output_start + line * image.output[2] + pixel;
         tile.source =
-            uintptr_t(problem.source()) +
+            uintptr_t(problem.source().wide()) +
             uintptr_t(image.input_start + row * image.input[2] + column) * channels * sizeof(float);
         tile.columns = bits_inside(column, tile.kColumns, image.input[2]);
-        tile.target = problem.target() + written * channels;
+        tile.target = problem.target().wide() + written * channels;
         tile.count = std::min<int64_t>(kPixels, image.output[2] - pixel);
         lines == kLines ? tile.template convolve<kLines>(kernel, tap_step, fused, channels)
                         : tile.template convolve<1>(kernel, tap_step, fused, channels);

@@ -20,6 +20,12 @@ int64_t panel_depth(const Layer& layer) {
 // Narrow groups are taken together, so that whole cache lines are used.
 int64_t groups_at_once(const Layer& layer) { return ceil_div(64, layer.group_targets()); }
 
+// The most source channels that some groups' chunks span.
+int64_t chunk_channels(const Layer& layer, const Split& groups, const PatchChunk& chunk) {
+  return channels_of({0, groups.largest()}, layer.group_sources(), {0, chunk.channels.size()})
+      .size();
+}
+
 // Block sizes for the forward pass and the input gradient.
 template <typename T>
 struct DirectTiling {
@@ -34,7 +40,8 @@ struct DirectTiling {
         group_pitch(round_up(blocking.targets.largest(), kLanes<T>)),
         sum_pitch(padded_pitch<T>(blocking.groups.largest() * group_pitch)),
         block_size(RightMatrix<T>::packed_size(chunks.largest().depth(), group_pitch)),
-        in_place(subconv.has_contiguous_target() && layer.group_targets() % kLanes<T> == 0) {}
+        in_place(subconv.has_contiguous_target() && layer.group_targets() % kLanes<T> == 0 &&
+                 !layer.types.converts()) {}
 
   static BlockLimits limits(const Layer& layer, int64_t rows, int64_t depth) {
     // Enough rows to repay fetching a panel, and more where a row is little work.
@@ -120,16 +127,18 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
   const int64_t target_width = layer.target_channels();
   const bool in_place = whole && tiling.in_place;
   const Epilogue<T>& epilogue = problem.epilogue;
-  const bool fuses_post_ops = whole && subconv.has_contiguous_target();
-  const PostOps<T> all_post_ops(problem.target(), target_width, target_width, epilogue.bias,
-                                epilogue.residual, epilogue.activation);
+  const bool fuses_post_ops = whole && subconv.has_contiguous_target() &&
+                              !problem.target().converts() && !epilogue.residual.converts();
+  const PostOps<T> all_post_ops(problem.target().wide(), target_width, target_width, epilogue.bias,
+                                epilogue.residual.wide(), epilogue.activation);
 
   // A piece's first block is not prefetched, so a prepacked kernel is split into few pieces.
   const int64_t all = blocking.items(), few = std::min(all, std::max(2 * workers.count(), all / 8));
   const int64_t pieces = workers.pieces(packed.data ? few : all);
   workers.for_each(pieces, [&](int64_t piece) {
     const Range items = Range{0, all}.part(piece, pieces);
-    IndirectionBuffer<T> patches(problem, subconv, chunks.largest(), blocking.rows.largest());
+    IndirectionBuffer<T> patches(problem, subconv, chunks.largest(), blocking.rows.largest(),
+                                 chunk_channels(layer, blocking.groups, chunks.largest()));
     const ScratchBuffer<T> tile(in_place ? 0 : blocking.rows.largest(), tiling.sum_pitch);
     const ScratchBuffer<T> buffer(kernel.private_size());
     std::vector<PixelRun> runs, next_runs;
@@ -160,7 +169,7 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
       if (height == 0) continue;
       prefetcher.pace(height * groups.size() * targets.size() * volume(subconv.taps) *
                       group_sources);
-      T* const sums = in_place ? problem.target() + rows.begin * target_width +
+      T* const sums = in_place ? problem.target().wide() + rows.begin * target_width +
                                      groups.begin * group_targets + targets.begin
                                : tile.data();
       const int64_t pitch = in_place ? target_width : tiling.sum_pitch;
@@ -168,7 +177,8 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
       for (int64_t c = 0; c < chunks.size(); ++c) {
         const PatchChunk chunk = chunks[c];
         const ProductShape shape{height, targets.size(), chunk.depth()};
-        if (chunk.channels.begin == 0) patches.locate(runs, chunk);
+        if (chunk.channels.begin == 0 || problem.source().converts())
+          patches.locate(runs, chunk, channels_of(groups, group_sources, chunk.channels));
         for (int64_t group = groups.begin; group < groups.end; ++group) {
           const int64_t block = (group * blocking.targets.parts + target_part) * chunks.size() + c;
           const auto right =
@@ -223,10 +233,10 @@ struct DirectKernelGradTiling {
     parts = count_parts(rows, 16 * block_rows, blocks(), workers);
     sum_pitch = padded_pitch<T>(targets.largest());
     const int64_t width = layer.output_channels;
-    packs_dy = layer.group_targets() % kLanes<T> != 0 ||
+    packs_dy = layer.types.y != Storage::kWide || layer.group_targets() % kLanes<T> != 0 ||
                (width > kPanel<T> && width * sizeof(T) % 256 == 0);
     copies_x = chunks.largest().segment_length() >= 32 && targets.largest() > kPanel<T> &&
-               !layer.machine.hides_l2_latency();
+               !layer.machine.hides_l2_latency() && layer.types.x == Storage::kWide;
   }
 
   int64_t blocks() const { return chunks.size() * groups.parts * targets.parts; }
@@ -256,7 +266,8 @@ void run_kernel_gradient(const ConvProblem<T>& problem, const Workers& workers) 
     const Range targets = tiling.targets[column % tiling.targets.parts];
     const Range pixels = Range{0, positions.size()}.part(part, tiling.parts);
     const Split row_blocks = Split::at_most(pixels.size(), tiling.block_rows);
-    IndirectionBuffer<T> patches(problem, subconv, chunk, tiling.block_rows);
+    IndirectionBuffer<T> patches(problem, subconv, chunk, tiling.block_rows,
+                                 chunk_channels(layer, tiling.groups, chunk));
     const ScratchBuffer<T> panels(tiling.panels_size()), sums(groups.size(), group_sums);
     const Range sources = channels_of(groups, group_sources, chunk.channels);
     const Spatial last_tap = subconv.tap_at(chunk.taps.end - 1);
@@ -289,10 +300,11 @@ void run_kernel_gradient(const ConvProblem<T>& problem, const Workers& workers) 
         }
       }
       prefetcher.pace(rows.size() * groups.size() * targets.size() * chunk.depth());
-      patches.locate(runs, chunk);
+      patches.locate(runs, chunk, sources);
       for (int64_t group = groups.begin; group < groups.end; ++group) {
-        const T* dy = problem.y + rows.begin * width + group * group_targets + targets.begin;
-        auto right = RightMatrix<T>::row_major(dy, width);
+        const Stored<T> dy =
+            problem.y + (rows.begin * width + group * group_targets + targets.begin);
+        auto right = RightMatrix<T>::row_major(dy.wide(), width);
         if (tiling.packs_dy) {
           right = RightMatrix<T>::packed(panels.data(), rows.size(), targets.size());
           pack_panels(panels.data(), right, dy, width, rows.size(), targets.size(), false);
@@ -323,13 +335,15 @@ void run_kernel_gradient(const ConvProblem<T>& problem, const Workers& workers) 
 template <typename T>
 std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
   if (layer.channels_first) return std::nullopt;
-  if (is_product(layer, layer.typical_images())) return estimate_product<T>(layer, workers);
+  if (is_product(layer, layer.typical_images())) return estimate_product<T>(layer, false, workers);
   const double groups = double(layer.groups);
   const double vectors = groups * double(ceil_div(layer.group_targets(), kLanes<T>));
   return sum_over_subconvs(layer, [&](const Subconv& subconv, const Spatial& count) {
     const int64_t rows = layer.images * volume(count);
     const double runs = double(rows / count[2]),
                  depth = double(volume(subconv.taps) * layer.group_sources());
+    const bool widens = (layer.is_input_grad() ? layer.types.y : layer.types.x) != Storage::kWide;
+    const double widened = widens * double(rows) * groups * depth / kLanes<T>;
     Work work;
     int64_t workspace, items;
     if (layer.is_kernel_grad()) {
@@ -347,6 +361,7 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
       work.add(Cost::kCopy, tiling.packs_dy * double(rows * tiling.chunks.size()) * vectors);
       work.add(Cost::kCopy,
                tiling.copies_x * double(rows * tiling.targets.parts) * groups * depth / kLanes<T>);
+      work.add(Cost::kCopy, widened * double(tiling.targets.parts));
       work.add(Cost::kPack, double(tiling.parts) * depth * vectors);
       workspace = tiling.workspace(layer, workers);
       items = tiling.parts * tiling.blocks();
@@ -362,6 +377,7 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
                              valid * depth / chunks);
       work.add(tiling.chunks.locate_work(double(rows), runs + blocks), double(blocking.columns()));
       work.add(Cost::kCopy, !tiling.in_place * double(rows) * vectors);
+      work.add(Cost::kCopy, widened * double(blocking.targets.parts));
       const double packings = layer.packed ? 0 : blocking.shares_kernel() ? 1 : blocks;
       work.add(layer.is_input_grad() ? Cost::kPackTransposed : Cost::kPack,
                packings * depth * vectors);
@@ -378,7 +394,8 @@ void run(const ConvProblem<T>& problem, const Workers& workers) {
   if (is_product(problem.layer, problem.images)) {
     const int64_t pixels = problem.images.output_pixels();
     return run_product(
-        problem, block_product<T>(problem.layer, pixels, problem.packed, workers.count()), workers);
+        problem, block_product<T>(problem.layer, pixels, problem.packed, false, workers.count()),
+        workers);
   }
   if (problem.layer.is_kernel_grad()) return run_kernel_gradient(problem, workers);
   for_subconvs<T>(problem, workers, [&](const std::vector<Subconv>& subconvs) {
@@ -397,7 +414,7 @@ template <typename T>
 Runner<T> prepare(const Layer& layer, int64_t workers, bool) {
   const ImageList images = layer.typical_images();
   if (layer.ragged || !is_product(layer, images) || images.output_pixels() == 0) return run<T>;
-  return [blocking = block_product<T>(layer, images.output_pixels(), layer.packed, workers)](
+  return [blocking = block_product<T>(layer, images.output_pixels(), layer.packed, false, workers)](
              const ConvProblem<T>& problem, const Workers& own) {
     run_product(problem, blocking, own);
   };
@@ -418,7 +435,8 @@ ConvAlgorithm<T> direct() {
           run<T>,
           prepare<T>,
           1,
-          {packed_size<T>, pack<T>, false}};
+          {packed_size<T>, pack<T>, false},
+          true};
 }
 
 template ConvAlgorithm<float> direct();

@@ -57,22 +57,29 @@ class PatchChunks {
 template <typename T>
 class IndirectionBuffer {
  public:
-  // For up to `rows` patches at a time.
+  // For up to `rows` patches at a time. A 16-bit source is packed as it is located, up to
+  // `widened_channels` at a time.
   IndirectionBuffer(const ConvProblem<T>& problem, const Subconv& subconv,
-                    const PatchChunk& largest, int64_t rows)
+                    const PatchChunk& largest, int64_t rows, int64_t widened_channels)
       : subconv_(subconv),
         source_(problem.source()),
         width_(problem.layer.source_channels()),
+        widened_width_(std::min(width_, widened_channels)),
         pitch_(rows),
         starts_(largest.segments(), rows),
         zeros_(largest.span, width_),
-        edges_(largest.span > 1 ? rows : 0, largest.depth()) {
+        edges_(largest.span > 1 || source_.converts() ? rows : 0, largest.taps.size(),
+               widened_width_) {
     zero(zeros_.data(), largest.span * width_);
   }
 
-  // Fills in the pointers to the chunk's taps in the runs' patches. They serve all channels.
-  void locate(const std::vector<PixelRun>& runs, const PatchChunk& chunk) {
-    const int64_t span = chunk.span, step = subconv_.source_step[2], width = width_;
+  // Fills in the pointers to the chunk's taps in the runs' patches. They serve all channels, or if
+  // the source converts, only these.
+  void locate(const std::vector<PixelRun>& runs, const PatchChunk& chunk, Range channels) {
+    if (!source_.converts()) channels = {0, width_};
+    first_channel_ = channels.begin;
+    const int64_t span = chunk.span, step = subconv_.source_step[2], width = channels.size();
+    const auto pixel = [&](int64_t index) { return source_ + (index * width_ + channels.begin); };
     const T* const zeros = zeros_.data();
     T* edge = edges_.data();
     Spatial tap = subconv_.tap_at(chunk.taps.begin);
@@ -87,8 +94,21 @@ class IndirectionBuffer {
         const T** const end = to + run.length;
         for (int64_t column = run.source[2] + offset[2]; to < end; column += step) {
           if (column >= 0) {
-            for (; to < end && column + span <= columns; column += step) {
-              *to++ = source_ + (line + column) * width;
+            const T** const first = to;
+            const int64_t first_pixel = line + column;
+            // Overlapping windows share one copy.
+            const int64_t apart = (source_.converts() ? std::min(step, span) : step) * width;
+            T* const start = source_.converts() ? edge : source_.wide();
+            for (int64_t at = source_.converts() ? 0 : first_pixel * width;
+                 to < end && column + span <= columns; column += step, at += apart) {
+              *to++ = start + at;
+            }
+            if (const int64_t count = to - first; count && source_.converts()) {
+              pixel(first_pixel)
+                  .read(edge, span == 1 || step > span
+                                  ? StoredRows{span * width, count, step * width_, apart}
+                                  : StoredRows{(count - 1) * apart + span * width});
+              edge += (count - 1) * apart + span * width;
             }
             if (to == end) break;
           }
@@ -96,8 +116,7 @@ class IndirectionBuffer {
           *to++ = first < last ? edge : zeros;
           if (first >= last) continue;
           zero(edge, span * width);
-          copy(edge + (first - column) * width, source_ + (line + first) * width,
-               (last - first) * width);
+          pixel(line + first).read(edge + (first - column) * width, {(last - first) * width});
           edge += span * width;
         }
       }
@@ -109,19 +128,20 @@ class IndirectionBuffer {
 
   // A row for each patch, from source channel `channel` on.
   LeftRows<T> rows(const PatchChunk& chunk, int64_t channel) const {
-    return {starts_.data(), pitch_, chunk.segment_length(), channel, zeros_.data()};
+    return {starts_.data(), pitch_, chunk.segment_length(), channel - first_channel_,
+            zeros_.data()};
   }
   // One segment, with a column for each patch.
   LeftColumns<T> columns(int64_t segment, int64_t channel) const {
-    return {&starts_[segment * pitch_], channel};
+    return {&starts_[segment * pitch_], channel - first_channel_};
   }
 
  private:
   const Subconv& subconv_;
-  const T* source_;
-  int64_t width_, pitch_;
+  Stored<T> source_;
+  int64_t width_, widened_width_, pitch_, first_channel_ = 0;
   ScratchBuffer<const T*> starts_;
-  ScratchBuffer<T> zeros_, edges_;  // for segments that lie wholly, or partly, in the padding
+  ScratchBuffer<T> zeros_, edges_;  // for segments that lie in the padding, and for copies
 };
 
 }  // namespace jaxops::cpu

@@ -12,21 +12,32 @@ inline bool is_product(const Layer& layer, const ImageList& images) {
 }
 
 template <typename T>
-ProductBlocking block_product(const Layer& layer, int64_t pixels, bool prepacked, int64_t workers) {
+ProductBlocking block_product(const Layer& layer, int64_t pixels, bool prepacked, bool paired,
+                              int64_t workers) {
   const int64_t inputs = layer.input_channels, outputs = layer.output_channels;
   const Strides x{inputs, 1}, w{outputs, 1}, y{outputs, 1};
+  const LayerTypes& types = layer.types;
   const ProductLayout layout =
-      layer.is_kernel_grad() ? ProductLayout{{inputs, outputs, pixels}, x.transposed(), y, w}
+      layer.is_kernel_grad() ? ProductLayout{{inputs, outputs, pixels},
+                                             x.transposed(),
+                                             y,
+                                             w,
+                                             {types.x, types.y, types.w, paired}}
       : layer.is_input_grad()
-          ? ProductLayout{{pixels, inputs, outputs}, y, w.transposed(), x}
-          : ProductLayout{{pixels, outputs, inputs}, x, w, y, 1, prepacked, true};
+          ? ProductLayout{{pixels, inputs, outputs},
+                          y,
+                          w.transposed(),
+                          x,
+                          {types.y, types.w, types.x, paired}}
+          : ProductLayout{{pixels, outputs, inputs},           x, w,         y,
+                          {types.x, types.w, types.y, paired}, 1, prepacked, true};
   return {layout, sizeof(T), layer.machine, workers};
 }
 
 template <typename T>
-Estimate estimate_product(const Layer& layer, int64_t workers) {
+Estimate estimate_product(const Layer& layer, bool paired, int64_t workers) {
   const int64_t pixels = std::max<int64_t>(int64_t(layer.output_pixels()), 1);
-  const ProductBlocking blocking = block_product<T>(layer, pixels, layer.packed, workers);
+  const ProductBlocking blocking = block_product<T>(layer, pixels, layer.packed, paired, workers);
   return {blocking.work(), blocking.workspace_bytes(workers), blocking.items()};
 }
 
@@ -35,7 +46,7 @@ void run_product(const ConvProblem<T>& problem, const ProductBlocking& blocking,
                  const Workers& workers) {
   const Layer& layer = problem.layer;
   const auto& [bias, residual, activation] = problem.epilogue;
-  const T* const kernel = problem.packed ? problem.packed : problem.w;
+  const Stored<T> kernel = problem.packed ? problem.packed : problem.w;
   const auto operands = layer.is_kernel_grad() ? ProductOperands<T>{problem.x, problem.y, problem.w}
                                                : ProductOperands<T>{problem.source(), kernel,
                                                                     problem.target(), bias,

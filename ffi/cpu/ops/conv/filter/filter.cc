@@ -91,7 +91,7 @@ void run(const ConvProblem<T>& problem, const Workers& workers) {
   const int64_t channels = layer.groups, direction = layer.is_input_grad() ? -channels : channels;
   const Spatial weight_steps{direction * subconv.taps[1] * subconv.taps[2],
                              direction * subconv.taps[2], direction};
-  const T* const weights = problem.w + subconv.kernel_tap(0) * channels;
+  const T* const weights = problem.w.wide() + subconv.kernel_tap(0) * channels;
   const Epilogue<T> remaining = problem.epilogue.without_bias();
   const PositionGrid strips(problem.images, [&](const Image& image) {
     const Spatial count = subconv.view(image).count;
@@ -107,14 +107,15 @@ void run(const ConvProblem<T>& problem, const Workers& workers) {
         const int64_t first = subconv.target_pixel(view, at) + view.target_start * (channels - 1) +
                               channel * volume(view.count);
         const FilterStrip<T> strip{
-            problem.source() + view.source_start * channels + channel * volume(view.source_size),
+            problem.source().wide() + view.source_start * channels +
+                channel * volume(view.source_size),
             view.source_size,
             subconv.source_position(view, at),
             subconv.taps,
             weights + channel,
             weight_steps,
             problem.epilogue.bias ? sum_from(problem.epilogue.bias[channel]) : 0,
-            problem.target() + first,
+            problem.target().wide() + first,
             view.count[2],
             std::min<int64_t>(kLines, view.count[1] - at[1]),
             std::min(kStripColumns, view.count[2] - at[2])};

@@ -161,7 +161,7 @@ void pack_weights(const ConvProblem<T>& problem, const Subconv& subconv, const S
       for (int64_t tile = 0; tile < tiles.parts; ++tile) {
         const Range rows = tiles[tile].shifted(targets.begin);
         for (int64_t tap = 0; tap < taps; ++tap) {
-          const T* from = problem.w + tap_starts[tap] + group * (width / layer.groups);
+          const T* from = problem.w.wide() + tap_starts[tap] + group * (width / layer.groups);
           for (int64_t c = 0; c < inputs; ++c) {
             for (int64_t o = rows.begin; o < rows.end; ++o)
               *next++ = from[c * source_step + o * target_step];

@@ -89,7 +89,7 @@ auto PlaneBuffers<T>::source_area(const PlanarBlock& block, const Spatial& phase
   Spatial first = subconv_.source_position(block.view, block.at);
   for (int axis = 0; axis < 3; ++axis) first[axis] += phase[axis] * subconv_.tap_step[axis];
   const int64_t width = problem_.layer.source_channels(), lines = block.rows + layout_[1].halo;
-  Area area{const_cast<T*>(problem_.source()) + block.view.source_start * width,
+  Area area{problem_.source().wide() + block.view.source_start * width,
             width,
             volume(size),
             0,
@@ -111,7 +111,7 @@ template <typename T>
 auto PlaneBuffers<T>::target_area(const PlanarBlock& block) const -> Area {
   const Spatial &size = block.view.target_size, &step = subconv_.target_step;
   const int64_t width = problem_.layer.target_channels();
-  return {problem_.target() + block.view.target_start * width,
+  return {problem_.target().wide() + block.view.target_start * width,
           width,
           volume(size),
           subconv_.target_pixel(block.view, block.at) - block.view.target_start,
@@ -220,7 +220,7 @@ template <typename T>
 void PlaneBuffers<T>::write_target(const PlanarBlock& block, Range channels) {
   const Area area = target_area(block);
   const Epilogue<T> remaining = problem_.epilogue.without_bias();
-  T* const target = problem_.target();
+  T* const target = problem_.target().wide();
   if (!is_planar(area)) {
     list_pixels(area, discard_.data());
     planes_to_pixels(targets_.data(), target_size_, pixels_.data(), block.length(), channels);

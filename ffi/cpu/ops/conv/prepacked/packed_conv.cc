@@ -13,23 +13,26 @@ Plan plan_packing(const Call& call, const Context& context) {
   call.expect_counts(1, 1);
   const PackedKernel described(call.attributes);
   const PackedLayout layout(described);
-  const Tensor *kernel =
-                   &call.operands[0].expect("the kernel", DataType::kFloat32, described.shape),
+  const Tensor *kernel = &call.operands[0].expect_mixed("the kernel", DataType::kFloat32,
+                                                        described.shape),
                *packed = context.describe_only ? nullptr : &layout.expect(call.results[0]);
-  return {"vector", [=] { layout.pack(kernel->as<float>(), packed->as<float>()); }, "",
+  return {"vector", [=] { layout.pack(Stored<float>(*kernel), packed->as<float>()); }, "",
           layout.size() * int64_t(sizeof(float))};
 }
 
 // Applies the epilogue to the zeros in a ragged result's spare rows, as unfused code would.
 void finish_spare_rows(const Call& raw, const Workers& workers) {
-  const VarConvCall call(raw, Direction::kForward);
-  const auto of = [](const Tensor* tensor) { return member_of<float>(tensor, 0, 1); };
-  const Epilogue<float> epilogue{of(call.bias), of(call.residual), call.activation};
+  const VarConvCall call(raw, Direction::kForward, Types::kMixed);
+  const auto of = [](const Tensor* tensor) { return stored_member_of<float>(tensor, 0, 1); };
   const int64_t first = ImageList(call.window, {0, 1}).output_pixels(),
                 width = call.output_channels;
   const int64_t rows = call.window.output.capacity - first;
+  std::vector<float> bias(width), zeros(width);
+  if (call.bias) of(call.bias).read(bias.data(), {width});
+  const Epilogue<float> epilogue{bias.data(), of(call.residual), call.activation};
   workers.for_cost(double(rows * width)).for_ranges(rows, 1, [&](Range part) {
-    epilogue.apply_in_place({of(call.y), width, first + part.begin, part.size(), 1, {0, width}});
+    epilogue.apply({of(call.y), width, first + part.begin, part.size(), 1, {0, width}},
+                   zeros.data(), 0);
   });
 }
 

@@ -30,12 +30,12 @@ class PackedLayout {
     return packed.expect("the packed kernel", DataType::kFloat32, {1, size()});
   }
 
-  void pack(float* kernel, float* to) const {
+  void pack(Stored<float> kernel, float* to) const {
     std::fill_n(to, kHeader + reordered_, 0.f);
     to[0] = kLanes<float>;
     const ImageList none(0, {}, {});
     if (reordered_) packing_.pack({layer_, none, nullptr, kernel, nullptr, {}}, to + kHeader);
-    std::copy_n(kernel, plain_, to + kHeader + reordered_);
+    kernel.read(to + kHeader + reordered_, {plain_});
   }
 
   static void check_header(const Tensor& packed) {

@@ -24,17 +24,18 @@ bool is_integer_like(float value, float largest) {
 }
 
 // Tests a sample from all over the array, and stops at the first value that fails.
-bool is_integer_like(const float* values, int64_t size) {
+bool is_integer_like(Stored<float> values, int64_t size) {
   constexpr int64_t kSamples = 1024;
   const int64_t step = size / kSamples | 1;
-  // A value that fails at its own scale fails at any coarser one, so most arrays stop at once.
-  for (int64_t i = 0; i < size; i += step) {
-    if (!is_integer_like(values[i], values[i])) return false;
-  }
+  // A value that fails at one scale fails at any coarser one, so most arrays stop in the first
+  // pass.
   float largest = 0;
-  for (int64_t i = 0; i < size; i += step) largest = std::max(largest, std::abs(values[i]));
-  for (int64_t i = 0; i < size; i += step) {
-    if (!is_integer_like(values[i], largest)) return false;
+  for (int pass = 0; pass < 2; ++pass) {
+    for (int64_t i = 0; i < size; i += step) {
+      const float value = values.get(i);
+      largest = std::max(largest, std::abs(value));
+      if (!is_integer_like(value, largest)) return false;
+    }
   }
   return true;
 }
@@ -66,7 +67,8 @@ bool kernel_needs_exact_results(const ConvProblem<float>& problem) {
     for (int64_t tap = 0; tap < layer.taps(); ++tap) {
       Magnitudes magnitudes{};
       for (int64_t i = 0; i < rows; ++i) {
-        const float* row = problem.w + tap * inputs * width + group * outputs + starts[i];
+        float row[kColumns];
+        (problem.w + (tap * inputs * width + group * outputs + starts[i])).read(row, {columns});
         for_vectors<float>(columns, [&](int64_t j, auto lanes) JAXOPS_LAMBDA {
           magnitudes = max_magnitude(magnitudes, load(row + j, lanes));
           low_bits |= bit_cast<Magnitudes>(load(row + j, lanes)) & kLowMantissaBits;
@@ -84,12 +86,11 @@ bool kernel_needs_exact_results(const ConvProblem<float>& problem) {
 bool kernel_grad_needs_fallback(const ConvProblem<float>& problem, double error_scale) {
   if (!(error_scale < 1e30)) return true;  // NaN, or so large that a transform may have overflowed
   const int64_t taps = problem.layer.taps(), size = problem.layer.kernel_size() / taps;
-  const auto is_large_enough = [least = float(error_scale / 32)](float sum) {
-    return std::abs(sum) >= least;
-  };
+  const float least = float(error_scale / 32);
   for (int64_t tap = 0; tap < taps; ++tap) {
-    if (std::none_of(problem.w + tap * size, problem.w + (tap + 1) * size, is_large_enough))
-      return true;
+    int64_t i = 0;
+    while (i < size && !(std::abs(problem.w.get(tap * size + i)) >= least)) ++i;
+    if (i == size) return true;
   }
   return false;
 }

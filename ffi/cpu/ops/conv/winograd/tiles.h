@@ -53,46 +53,53 @@ struct PixelSquare {
   static constexpr int kPitch = 8;
   alignas(64) uintptr_t starts[kPitch][kPitch];
 
-  JAXOPS_INLINE float* operator()(int row, int column) const {
-    return reinterpret_cast<float*>(starts[row][column]);
+  template <typename S = float>
+  JAXOPS_INLINE S* at(int row, int column) const {
+    return reinterpret_cast<S*>(starts[row][column]);
   }
 
   // Pixel (i, j) is at `first + i * steps.first + j * steps.second`, if it is in both ranges.
   template <int kSize>
-  JAXOPS_INLINE void point(const float* base, int64_t first, std::pair<int64_t, int64_t> steps,
+  JAXOPS_INLINE void point(Stored<float> base, int64_t first, std::pair<int64_t, int64_t> steps,
                            Range rows, Range columns, const float* outside) {
     using Words = Vec<uintptr_t>;
+    const int shift = base.value_bytes() / 2;
     constexpr int kCount = kLanes<uintptr_t>;
     unroll<ceil_div(kSize, kCount)>([&](auto part) JAXOPS_LAMBDA {
       const auto j = lane_numbers<uintptr_t>() + int(part) * kCount;
       const auto valid = (j >= columns.begin) & (j < columns.end);
       const Words none = uintptr_t(outside) + Words{};
-      Words line =
-          uintptr_t(base) + sizeof(float) * (uintptr_t(first) + Words(j) * uintptr_t(steps.second));
+      Words line = uintptr_t(base.data()) +
+                   ((uintptr_t(first) + Words(j) * uintptr_t(steps.second)) << shift);
       unroll<kSize>([&](auto i) JAXOPS_LAMBDA {
         store(&starts[i][part * kCount],
               inside(i - rows.begin, rows.size()) ? (valid ? line : none) : none);
-        line += sizeof(float) * uintptr_t(steps.first);
+        line += uintptr_t(steps.first) << shift;
       });
     });
   }
 };
 
-// If kTracksMax, returns the largest magnitude among the values.
-template <typename Transform, bool kTracksMax>
+// If kTracksMax, returns the largest magnitude among the values. 16-bit ones fill whole vectors.
+template <typename Transform, bool kTracksMax, typename S>
 [[gnu::noinline]] float transform_pixels(const PixelSquare& pixels, int64_t channels, float* to,
                                          int64_t point_step) {
   Magnitudes magnitudes[2] = {};
-  for_vectors<float>(channels, [&](int64_t c, auto lanes) JAXOPS_LAMBDA {
+  const auto transform = [&](int64_t c, auto lanes) JAXOPS_LAMBDA {
     PointCursor out{to + c, point_step};
     transform_square<Transform>(
         [&](auto i, auto j) JAXOPS_LAMBDA {
-          const Vec<float> value = load(pixels(i, j) + c, lanes);
+          const Vec<float> value = read(pixels.at<S>(i, j) + c, lanes);
           if constexpr (kTracksMax) magnitudes[i % 2] = max_magnitude(magnitudes[i % 2], value);
           return value;
         },
         [&](auto, auto, Vec<float> value) JAXOPS_LAMBDA { store(out.next(), value); });
-  });
+  };
+  if constexpr (std::is_same_v<S, float>) {
+    for_vectors<float>(channels, transform);
+  } else {
+    for (int64_t c = 0; c < channels; c += kLanes<float>) transform(c, kLanes<float>);
+  }
   return kTracksMax ? bit_cast<float>(max_lanes(max(magnitudes[0], magnitudes[1]))[0]) : 0;
 }
 
@@ -116,8 +123,8 @@ template <typename Transform>
                                 [&](auto j, auto i, Vec<float> value) JAXOPS_LAMBDA {
                                   magnitudes[i][j] = max_magnitude(magnitudes[i][j], value);
                                   value += offset;
-                                  if (residuals) value += load((*residuals)(i, j) + c, lanes);
-                                  store(pixels(i, j) + c, min(high, max(low, value)), lanes);
+                                  if (residuals) value += load(residuals->at(i, j) + c, lanes);
+                                  store(pixels.at(i, j) + c, min(high, max(low, value)), lanes);
                                 });
   });
   return tile_needs_fallback(magnitudes, rows, columns);
@@ -139,7 +146,13 @@ class WinogradTiles {
   // `channels` bounds the ranges of channels that will be moved.
   WinogradTiles(const ConvProblem<float>& problem, const Subconv& subconv, const PositionGrid& grid,
                 int64_t channels)
-      : problem_(problem), subconv_(subconv), grid_(grid), zeros_(channels), discard_(channels) {
+      : problem_(problem),
+        subconv_(subconv),
+        grid_(grid),
+        channels_(channels),
+        zeros_(channels),
+        discard_(channels),
+        widened_(problem.layer.types.converts() * kSpan * kSpan, channels) {
     zero(zeros_.data(), channels);
   }
 
@@ -179,7 +192,7 @@ class WinogradTiles {
       for (; at[1] < end && targets.size() > 0; ++at[1]) {
         run.target = subconv_.target_pixel(run.view, at);
         subconv_.prefetch_target(prefetcher, problem_.target(), targets, run);
-        if (const float* added = problem_.epilogue.residual)
+        if (const Stored<float> added = problem_.epilogue.residual)
           subconv_.prefetch_target(prefetcher, added, targets, run);
       }
     });
@@ -219,8 +232,8 @@ class WinogradTiles {
       pixels.point<kSpan>(problem_.source(), pixel * width + channels.begin,
                           {step[1] * size[2] * width, step[2] * width}, rows, columns,
                           zeros_.data());
-      const double max_x = transform_pixels<InputTransform<kSpan>, kTracksMax>(
-          pixels, channels.size(), to.at(0, t), to.point_step);
+      const double max_x = transform<InputTransform<kSpan>, kTracksMax>(
+          problem_.source().storage(), pixels, channels.size(), to.at(0, t), to.point_step);
       if constexpr (kTracksMax) error_scale += max_x * max_x * tiles_[t].max_dy_squared;
     }
     return error_scale;
@@ -231,8 +244,8 @@ class WinogradTiles {
     for (size_t t = 0; t < tiles_.size(); ++t) {
       PixelSquare pixels;
       find_targets(tiles_[t], problem_.target() + channels.begin, zeros_.data(), pixels);
-      const double size = transform_pixels<FilterTransform<kSpan, kSide, false>, true>(
-          pixels, channels.size(), to.at(0, t, column), to.point_step);
+      const double size = transform<FilterTransform<kSpan, kSide, false>, true>(
+          problem_.target().storage(), pixels, channels.size(), to.at(0, t, column), to.point_step);
       double& square = tiles_[t].max_dy_squared;
       if (!(size * size <= square) && square == square) square = size * size;  // NaN stays
     }
@@ -242,14 +255,22 @@ class WinogradTiles {
   // flag for each selected tile.
   void write_target(Range channels, const TransformedBuffer& from, int64_t column,
                     std::atomic<bool>* needs_fallback) const {
-    const float* bias =
-        problem_.epilogue.bias ? problem_.epilogue.bias + channels.begin : zeros_.data();
-    const Epilogue<float>& epilogue = problem_.epilogue;
-    const Epilogue<float> remaining = epilogue.without_clamp();
+    const Epilogue<float>& whole = problem_.epilogue;
+    const float* bias = whole.bias ? whole.bias + channels.begin : zeros_.data();
+    // A 16-bit tile waits in scratch for the rest of its epilogue, and is then rounded once.
+    const bool narrows = problem_.target().converts() || whole.residual.converts();
+    const bool defers = narrows && whole.residual;
+    const Epilogue<float> epilogue = defers ? Epilogue<float>{} : whole;
+    const Epilogue<float> remaining = defers ? whole.without_bias() : whole.without_clamp();
+    const int64_t size = channels.size(), width = problem_.layer.target_channels();
     for (size_t t = 0; t < tiles_.size(); ++t) {
       PixelSquare pixels, residuals;
       const auto [rows, columns] =
           find_targets(tiles_[t], problem_.target() + channels.begin, discard_.data(), pixels);
+      if (narrows) {
+        pixels.point<kSide>(widened_.data(), 0, {kSide * size, size}, {0, kSide}, {0, kSide},
+                            nullptr);
+      }
       if (epilogue.residual)
         find_targets(tiles_[t], epilogue.residual + channels.begin, zeros_.data(), residuals);
       if (inverse_transform_pixels<OutputTransform<kSpan, kSide, false>>(
@@ -259,10 +280,12 @@ class WinogradTiles {
         needs_fallback[t].store(true, std::memory_order_relaxed);
       }
       Spatial at = tiles_[t].at;
-      for (int64_t i = 0; i < rows && !remaining.empty(); ++i, at[1] += subconv_.tap_step[1]) {
-        remaining.apply_in_place({problem_.target(), problem_.layer.target_channels(),
-                                  subconv_.target_pixel(*tiles_[t].view, at), columns,
-                                  subconv_.tap_step[2], channels});
+      for (int64_t i = 0; i < rows && (narrows || !remaining.empty());
+           ++i, at[1] += subconv_.tap_step[1]) {
+        const int64_t step = subconv_.tap_step[2] * subconv_.target_step[2];
+        remaining.apply({problem_.target(), width, subconv_.target_pixel(*tiles_[t].view, at),
+                         columns, step, channels},
+                        pixels.at(int(i), 0), narrows ? size : step * width);
       }
     }
   }
@@ -274,9 +297,25 @@ class WinogradTiles {
     double max_dy_squared = 0;
   };
 
+  // bfloat16 is widened in registers. Compiling that for the rarer types would lengthen the build,
+  // so their tile is copied first.
+  template <typename Transform, bool kTracksMax>
+  float transform(Storage storage, PixelSquare& pixels, int64_t channels, float* to,
+                  int64_t point_step) const {
+    if (storage == Storage::kBFloat16 && channels % kLanes<float> == 0)
+      return transform_pixels<Transform, kTracksMax, BFloat16>(pixels, channels, to, point_step);
+    for (int n = 0; storage != Storage::kWide && n < Transform::kIn * Transform::kIn; ++n) {
+      uintptr_t& start = pixels.starts[n / Transform::kIn][n % Transform::kIn];
+      float* const copy = &widened_[n * channels_];
+      Stored<float>(reinterpret_cast<void*>(start), storage).read(copy, {channels});
+      start = uintptr_t(copy);
+    }
+    return transform_pixels<Transform, kTracksMax, float>(pixels, channels, to, point_step);
+  }
+
   // Returns how many of the tile's rows and columns lie in the image.
   JAXOPS_INLINE std::pair<int64_t, int64_t> find_targets(const TilePosition& tile,
-                                                         const float* base, const float* outside,
+                                                         Stored<float> base, const float* outside,
                                                          PixelSquare& pixels) const {
     const SubconvView& view = *tile.view;
     const int64_t width = problem_.layer.target_channels();
@@ -293,7 +332,9 @@ class WinogradTiles {
   const ConvProblem<float>& problem_;
   const Subconv& subconv_;
   const PositionGrid& grid_;
+  int64_t channels_;
   ScratchBuffer<float> zeros_, discard_;  // what pixels outside the image read and write
+  ScratchBuffer<float> widened_;          // a tile of 16-bit pixels
   std::vector<SubconvView> views_;
   std::vector<TilePosition> tiles_;
 };

@@ -201,14 +201,15 @@ struct Winograd {
     for (int64_t index = 0; index < down * across; ++index) {
       const KernelPart now = square(index);
       // Whole vectors along the targets are read where they lie, and anything else from a copy.
-      const bool in_place = !problem.layer.is_input_grad() && now.targets.size() % kWidth == 0;
+      const bool in_place = !problem.layer.is_input_grad() && now.targets.size() % kWidth == 0 &&
+                            !problem.w.converts();
       const int64_t pitch = in_place ? problem.layer.output_channels : layout.depth_step;
       const float* from[kTaps][kTaps] = {};  // null for a tap that the subkernel lacks
       for (int64_t i = 0, tap = 0; i < part.subconv->taps[1]; ++i) {
         for (int64_t j = 0; j < part.subconv->taps[2]; ++j, ++tap) {
           const TapMatrix<float> matrix(problem, now, tap);
           if (!in_place) matrix.pack(staged[tap], layout);
-          from[i][j] = in_place ? matrix.data : staged[tap];
+          from[i][j] = in_place ? matrix.data.wide() : staged[tap];
         }
       }
       prefetcher.clear();
@@ -616,7 +617,7 @@ ConvAlgorithm<float> winograd(const char* name) {
   };
   // The fallback needs the plain kernel, so that is kept too.
   return {name, "kernel to the Winograd domain", estimate, run, nullptr,
-          1,    {packed_size, pack, true}};
+          1,    {packed_size, pack, true},       true};
 }
 
 }  // namespace

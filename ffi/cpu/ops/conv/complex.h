@@ -1,5 +1,4 @@
-// Runs a convolution of 16-bit or complex data as one of float32 or float64, planned by
-// `plan_real`.
+// Runs a convolution of complex data as one of float32 or float64, planned by `plan_real`.
 #pragma once
 
 #include "ffi/common/calls/conv.h"
@@ -10,10 +9,6 @@ namespace jaxops::cpu {
 inline bool is_complex(const Call& call) {
   return !call.operands.empty() && jaxops::is_complex(call.operands.front().type);
 }
-
-// Converts the arrays to float32 copies. Lowering normally has XLA do that, fused with its
-// neighbours, so this is for functions that were exported on a CPU with bfloat16 arithmetic.
-Plan plan_widened(const Call& call, const Context& context, Planner plan_real);
 
 // A complex channel is two real ones as it lies in memory, so only the kernel is copied.
 Plan plan_complex(const Call& call, Direction direction, const Context& context, Planner plan_real);

@@ -1,39 +1,12 @@
-// Conversions that let the real float32 and float64 algorithms convolve 16-bit and complex data.
-#include "ffi/cpu/ops/conv/other_types.h"
+// Turns a complex kernel into the real matrices that the algorithms take, and back.
+#include "ffi/cpu/ops/conv/complex.h"
 
-#include <list>
 #include <memory>
 
 #include "ffi/cpu/runtime/scratch.h"
-#include "ffi/cpu/vector/storage.h"
 
 namespace jaxops::cpu {
 namespace {
-
-template <typename From, typename To>
-void convert(const From* from, To* to, int64_t size, const Workers& workers) {
-  workers.for_cost(0.3 * double(size)).for_ranges(size, 1024, [=](Range range) {
-    for_vectors<float>(range.size(), [=](int64_t i, auto lanes) JAXOPS_LAMBDA {
-      write(to + range.begin + i, read(from + range.begin + i, lanes), lanes);
-    });
-  });
-}
-
-template <typename S>
-void run_widened(const Call& call, Call& wide, const Plan& plan, const Workers& workers) {
-  std::list<ScratchBuffer<float>> copies;
-  const auto buffer = [&](Tensor& tensor) {
-    tensor.data = copies.emplace_back(tensor.shape.elements()).data();
-    return tensor.as<float>();
-  };
-  for (size_t i = 0; i < call.operands.size(); ++i) {
-    const Tensor& given = call.operands[i];
-    convert(given.as<S>(), buffer(wide.operands[i]), given.shape.elements(), workers);
-  }
-  const float* result = buffer(wide.results[0]);
-  plan.run();
-  convert(result, call.results[0].as<S>(), call.results[0].shape.elements(), workers);
-}
 
 // Multiplying (re, im) by a + bi is multiplying it by the matrix [[a, b], [-b, a]]. The input
 // gradient reads that transposed, and JAX's takes no conjugate, so there b changes sign. The
@@ -69,24 +42,6 @@ void run_complex(const Tensor& kernel, Tensor& matrices, Direction direction, co
 }
 
 }  // namespace
-
-Plan plan_widened(const Call& call, const Context& context, Planner plan_real) {
-  const auto wide = std::make_shared<Call>(call);
-  int64_t bytes = 0;
-  for (auto* tensors : {&wide->operands, &wide->results}) {
-    for (Tensor& tensor : *tensors) tensor.type = DataType::kFloat32, bytes += tensor.bytes();
-  }
-  const Plan inner = plan_real(*wide, context);
-  Plan plan = inner;
-  plan.run = [&call, &context, wide, inner] {
-    const bool is_bfloat16 = call.results[0].type == DataType::kBFloat16;
-    (is_bfloat16 ? run_widened<BFloat16> : run_widened<Float16>)(call, *wide, inner,
-                                                                 context.workers);
-  };
-  plan.workspace_bytes += bytes;
-  plan.takes_as_given = false;
-  return plan;
-}
 
 Plan plan_complex(const Call& call, Direction direction, const Context& context,
                   Planner plan_real) {
