@@ -36,10 +36,17 @@ class Operation(enum.IntEnum):
     ROW_MAX = 25
     ROUND_TO_BFLOAT16 = 26
     ROUND_TO_FLOAT16 = 27
+    ROUGH_EXP = 28  # these four need be no more exact than bfloat16
+    ROUGH_TANH = 29
+    ROUGH_LOGISTIC = 30
+    ROUGH_ERFC = 31
 
 
 REDUCTIONS = Operation.ROW_SUM, Operation.ROW_MAX
 ROUNDINGS = {"bfloat16": Operation.ROUND_TO_BFLOAT16, "float16": Operation.ROUND_TO_FLOAT16}
+ROUGH = {
+    Operation[name]: Operation[f"ROUGH_{name}"] for name in ("EXP", "TANH", "LOGISTIC", "ERFC")
+}
 MAX_VALUES = MAX_RAGGED_COLUMNS = MAX_REDUCED_COLUMNS = 4096
 
 

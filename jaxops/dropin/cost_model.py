@@ -89,9 +89,11 @@ def is_large_product(rows: int, inputs: int, outputs: int) -> bool:
     return rows >= 64 and min(inputs, outputs) >= 16 and rows * inputs * outputs >= 2**20
 
 
-def check_batched_product(count: int, rows: int, columns: int, depth: int) -> None:
+def check_batched_product(count: int, rows: int, columns: int, depth: int, narrow: bool) -> None:
     """For `count` products, each of which reorders a matrix of its own."""
     each = rows * columns * depth
+    if narrow:  # XLA would first copy both matrices to float32, and afterwards the result
+        return require(count * each >= 2**17 and each >= MIN_WORK, TOO_SMALL)
     require(count * each >= 2**20 and each >= MIN_WORK, TOO_SMALL)
     require(min(rows, columns) >= 4, "it is nearly a matrix times a vector, which XLA runs as fast")
     require(depth >= 16, "it sums so few terms that XLA runs it as fast")

@@ -41,8 +41,10 @@ def adjoint_kernel(kernel: jax.Array, groups: int) -> jax.Array:
     """
     *taps, inputs, outputs = kernel.shape
     if groups == 1:  # in this order XLA cancels both steps against those of JAX's gradient rule
-        return jnp.flip(kernel.swapaxes(-1, -2), range(len(taps)))
-    grouped = jnp.flip(kernel, range(len(taps))).reshape(*taps, inputs, groups, outputs // groups)
+        return jax.lax.rev(kernel.swapaxes(-1, -2), range(len(taps)))
+    grouped = jax.lax.rev(kernel, range(len(taps))).reshape(
+        *taps, inputs, groups, outputs // groups
+    )
     return grouped.swapaxes(-1, -3).reshape(*taps, outputs // groups, groups * inputs)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import pixels
-from jaxops._core.programs import REDUCTIONS, FusedLoop, Operation, Program
+from jaxops._core.programs import REDUCTIONS, ROUGH, FusedLoop, Operation, Program
 
 
 def _row_max(a: jax.Array) -> jax.Array:
@@ -45,6 +45,7 @@ _FUNCTIONS: dict[Operation, Callable[..., jax.Array]] = {
     Operation.ROUND_TO_BFLOAT16: lambda a: a.astype(jnp.bfloat16),
     Operation.ROUND_TO_FLOAT16: lambda a: a.astype(jnp.float16),
 }
+_FUNCTIONS |= {rough: _FUNCTIONS[exact] for exact, rough in ROUGH.items()}
 
 
 def run_program(

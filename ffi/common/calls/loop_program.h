@@ -2,7 +2,7 @@
 //
 // RowSum and RowMax give every value of a row the row's sum or maximum. An output of such a step
 // that has rows but no columns holds that value. Any other output is summed along the axes that it
-// lacks.
+// lacks. A rough function need be no more exact than bfloat16.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +21,8 @@ namespace jaxops {
   X(Minimum, 2) X(Less, 2) X(LessEqual, 2) X(Equal, 2) X(NotEqual, 2) X(Where, 3) X(Negative, 1) \
   X(Abs, 1) X(Sqrt, 1) X(Exp, 1) X(Expm1, 1) X(Log, 1) X(Log1p, 1) X(Tanh, 1) X(Logistic, 1) \
   X(Erf, 1) X(Erfc, 1) X(WhereLess, 4) X(RowSum, 1) X(RowMax, 1) \
-  X(RoundToBFloat16, 1) X(RoundToFloat16, 1)
+  X(RoundToBFloat16, 1) X(RoundToFloat16, 1) X(RoughExp, 1) X(RoughTanh, 1) \
+  X(RoughLogistic, 1) X(RoughErfc, 1)
 // clang-format on
 
 struct LoopProgram {
@@ -36,7 +37,8 @@ struct LoopProgram {
 
   // Whether it takes tens of instructions.
   static constexpr bool is_function(Operation operation) {
-    return kExp <= operation && operation <= kErfc;
+    return (kExp <= operation && operation <= kErfc) ||
+           (kRoughExp <= operation && operation <= kRoughErfc);
   }
 
   // Values are numbered: the inputs, the constants, then each step's result.

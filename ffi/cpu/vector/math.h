@@ -41,22 +41,30 @@ struct Exponential {
 };
 
 // For x from -88 to 88. At the low end the power is exactly 0.
+template <bool kRough = false>
 JAXOPS_INLINE Exponential split_exponential(Floats x) {
   // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
   constexpr float kRounder = 12582912.0f + 127;
   const Floats rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
+  const Floats power = bit_cast<Floats>(bit_cast<Bits>(rounded) << 23);
+  if constexpr (kRough) {
+    const Floats r = x - n * 0.693147181f;
+    return {power, ((r * 0.166627526f + 0.503942296f) * r + 1.0f) * r};
+  }
   const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts
   const Floats r2 = r * r;
   const Floats high = (r * (1.0f / 5040) + 1.0f / 720) * r2 + (r * (1.0f / 120) + 1.0f / 24);
   const Floats series = high * r2 + (r * (1.0f / 6) + 0.5f);
-  return {bit_cast<Floats>(bit_cast<Bits>(rounded) << 23), series * r2 + r};
+  return {power, series * r2 + r};
 }
 
 }  // namespace detail
 
-// Both are for x <= 88, and pass NaN through.
+// Both are for x <= 88, and pass NaN through. A rough function is for a bfloat16 result: it errs by
+// under a tenth of that type's rounding, in about two thirds of the time.
+template <bool kRough = false>
 JAXOPS_INLINE Floats exp(Floats x) {
-  const auto [power, rest] = detail::split_exponential(max(splat(-88.0f), x));
+  const auto [power, rest] = detail::split_exponential<kRough>(max(splat(-88.0f), x));
   return power * rest + power;
 }
 
@@ -65,11 +73,12 @@ JAXOPS_INLINE Floats expm1(Floats x) {
   return power * rest + (power - 1.0f);
 }
 
+template <bool kRough = false>
 JAXOPS_INLINE Floats tanh(Floats x) {
   using detail::Bits;
   const Bits sign = bit_cast<Bits>(x) & 0x80000000u;
   const Floats magnitude = min(splat(10.0f), bit_cast<Floats>(bit_cast<Bits>(x) ^ sign));
-  const auto [power, rest] = detail::split_exponential(magnitude + magnitude);
+  const auto [power, rest] = detail::split_exponential<kRough>(magnitude + magnitude);
   const Floats grown = power * rest + (power - 1.0f);
   return bit_cast<Floats>(bit_cast<Bits>(grown / (grown + 2.0f)) | sign);
 }

@@ -25,8 +25,9 @@ JAXOPS_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
 }
 
 // The part of x above 88 goes into a second factor, so the product overflows only if exp(x) does.
+template <bool kRough = false>
 JAXOPS_INLINE Floats unbounded_exp(Floats x) {
-  const Floats within = exp(min(splat(88.0f), x));
+  const Floats within = exp<kRough>(min(splat(88.0f), x));
   if (all_lanes(x <= 88.0f)) return within;
   return x > 88.0f ? within * exp(min(splat(2.0f), x - 88.0f)) : within;
 }
@@ -55,18 +56,21 @@ JAXOPS_INLINE Floats log1p(Floats x) {
              : unbounded_log(sum) * (x / kept);
 }
 
+template <bool kRough = false>
 JAXOPS_INLINE Floats logistic(Floats x) {
-  const Floats small = exp(-abs(x));
+  const Floats small = exp<kRough>(-abs(x));
   return (x < 0 ? small : splat(1.0f)) / (small + 1.0f);
 }
 
 // The polynomials of both are least-squares fits to the relative error, at Chebyshev points.
+template <bool kRough = false>
 JAXOPS_INLINE Floats erfc(Floats x) {
   const Floats t = 2.0f / (min(splat(10.0f), abs(x)) + 2.0f);
   const Floats scaled =
-      polynomial(t, -0.0601087064f, 0.289446115f, -0.496829569f, 0.288515151f, -0.0333990194f,
-                 0.205360427f, 0.242479384f, 0.282453835f, 0.282082349f);
-  const Floats tail = exp(-(x * x)) * (t * scaled);
+      kRough ? polynomial(t, -0.168517244f, 0.466164704f, 0.112758307f, 0.309628722f, 0.280051812f)
+             : polynomial(t, -0.0601087064f, 0.289446115f, -0.496829569f, 0.288515151f,
+                          -0.0333990194f, 0.205360427f, 0.242479384f, 0.282453835f, 0.282082349f);
+  const Floats tail = exp<kRough>(-(x * x)) * (t * scaled);
   return x < 0 ? 2.0f - tail : tail;
 }
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jaxops._core.checks import WIDENING_TYPES
+from jaxops._core.programs import ROUGH
 from jaxops._core.programs import Operation as Op
 from jaxops._jax.core import JaxprEqn, type_of
 from jaxops.dropin.fusion.gaussian import is_gaussian
@@ -93,9 +94,14 @@ def is_elementwise(equation: JaxprEqn) -> bool:
 
 
 def translate(
-    nodes: Nodes, equation: JaxprEqn, inputs: Sequence[Node], single_use: Sequence[bool]
+    nodes: Nodes,
+    equation: JaxprEqn,
+    inputs: Sequence[Node],
+    single_use: Sequence[bool],
+    rough: bool,
 ) -> Node:
-    """`single_use` marks the inputs that nothing else uses.
+    """`single_use` marks the inputs that nothing else uses. If `rough`, the result need be no more
+    exact than bfloat16.
 
     A multiplication joins an addition here, once, and not in each loop that computes them: the
     gradient of a maximum compares values for equality, so every loop must round alike.
@@ -114,4 +120,6 @@ def translate(
         if (dtype := type_of(equation.outvars[0]).dtype) == np.bool_:
             return nodes.step(Op.NOT_EQUAL, inputs[0], nodes.constant(0))
         return nodes.rounded(inputs[0], dtype)
-    return nodes.step(_SAME[name], *inputs) if name in _SAME else _COMPOSED[name](nodes, *inputs)
+    if name not in _SAME:
+        return _COMPOSED[name](nodes, *inputs)
+    return nodes.step(ROUGH.get(_SAME[name], _SAME[name]) if rough else _SAME[name], *inputs)

@@ -216,15 +216,19 @@ class Expressions:
         inputs = list(filter(None, moved))
         if len(inputs) < len(values):
             return None
-        node, (result,) = self._step(equation, inputs), equation.outvars
+        is_skipped = self._rounds and rounding.is_incidental_cast(self._function, equation)
+        node, (result,) = (
+            inputs[0] if is_skipped else self._step(equation, inputs),
+            equation.outvars,
+        )
         if self._rounds and rounding.is_narrow(result):
             is_compared = result in self._function.analysis(rounding.compared)
-            if is_compared or rounding.is_shared(self._function, result):
+            if is_compared or rounding.may_be_stored(self._function, result, node):
                 node = self.nodes.rounded(node, type_of(result).dtype)
         return Expression(node, order)
 
     def _step(self, equation: JaxprEqn, inputs: list[Node]) -> Node:
-        return simplify.step_of(self.nodes, equation, inputs, self._function)
+        return simplify.step_of(self.nodes, equation, inputs, self._function, not self._rounds)
 
     def _rearranged(self, atom: Atom, view: View) -> Expression | None:
         if views.broadcasts(view):

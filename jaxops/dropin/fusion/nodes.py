@@ -71,6 +71,12 @@ class Node:
             )
         return {n for n, op in ROUNDINGS.items() if self.operation in (op, *_COMPARISONS)}
 
+    @functools.cached_property
+    def some_full_reads(self) -> frozenset["Node"]:
+        """Up to two of the whole arrays that it comes from."""
+        found = {self} if self.is_full_read else {r for n in self.inputs for r in n.some_full_reads}
+        return frozenset(in_order(found)[:2])
+
     def fits(self, dtype: np.dtype) -> bool:
         return dtype.name not in ROUNDINGS or dtype.name in self.narrow_types
 

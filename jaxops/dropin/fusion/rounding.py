@@ -2,14 +2,17 @@
 than XLA's, which rounds after each step.
 """
 
+from collections.abc import Iterator
+
 import jax.numpy as jnp
 
 from jaxops._core.checks import NARROW_TYPES
 from jaxops._framework.factory import DECLARATIONS
 from jaxops._graph import moves
-from jaxops._graph.atoms import ELEMENTWISE, is_static, variables
+from jaxops._graph.atoms import ELEMENTWISE, is_backward, is_static, variables
 from jaxops._graph.function import Function
 from jaxops._jax.core import JaxprEqn, Var, type_of
+from jaxops.dropin.fusion.nodes import Node
 
 _STEPWISE = "floor", "ceil", "round", "sign"
 # No two ways to compute these round alike.
@@ -42,8 +45,32 @@ def compared(function: Function) -> set[Var]:
     return set(filter(is_narrow, found))
 
 
-def is_shared(function: Function, variable: Var) -> bool:
-    """Whether it may be stored, or be seen by two steps. Each must then see the same value."""
-    steps = (user for user in function.sole_users(variable) if moves.permutation_of(user) is None)
-    user = next(steps, None)
-    return user is None or user.primitive.name not in (*ELEMENTWISE, "reduce_sum")
+def _steps_after(function: Function, variable: Var) -> Iterator[JaxprEqn | None]:
+    for user in function.users_of(variable):
+        if user and moves.permutation_of(user) is not None:
+            yield from _steps_after(function, user.outvars[0])
+        else:
+            yield user
+
+
+def may_be_stored(function: Function, variable: Var, node: Node) -> bool:
+    """If so it is rounded at once, so that the steps that read it and those that compute it again
+    see the same value. One that comes from a single array is always computed again.
+    """
+    steps = list(_steps_after(function, variable))
+    in_loops = (*ELEMENTWISE, "reduce_sum")
+    if any(not step or step.primitive.name not in in_loops for step in steps):
+        return True
+    return len(steps) > 1 and len(node.some_full_reads) > 1
+
+
+def is_incidental_cast(function: Function, equation: JaxprEqn) -> bool:
+    """Whether it is a cast that `grad` wrote, on the way to more 16-bit arithmetic. It is then a
+    step like any other, while a cast that the user wrote always rounds.
+    """
+    if equation.primitive.name != "convert_element_type" or not is_backward(equation):
+        return False
+    steps = _steps_after(function, equation.outvars[0])
+    return is_narrow(equation.outvars[0]) and all(
+        step and step.primitive.name in ("add_any", "mul") for step in steps
+    )

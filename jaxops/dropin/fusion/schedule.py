@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from scipy.cluster.hierarchy import DisjointSet
 
+from jaxops._core.programs import ROUGH
 from jaxops._core.programs import Operation as Op
 from jaxops.dropin.fusion.expressions import Buffer, Expressions
 from jaxops.dropin.fusion.nodes import Node, in_order
@@ -14,6 +15,7 @@ from jaxops.dropin.fusion.nodes import Node, in_order
 _READ, _WRITE = 10, 24
 _CYCLES = {Op.DIVIDE: 4, Op.SQRT: 5, Op.EXP: 8, Op.EXPM1: 8, Op.LOG: 14, Op.LOG1P: 20}
 _CYCLES |= {Op.TANH: 12, Op.LOGISTIC: 12, Op.ERF: 20, Op.ERFC: 16}
+_CYCLES |= {rough: _CYCLES[exact] * 2 // 3 for exact, rough in ROUGH.items()}
 _LOOKAHEAD = 4  # the later loops that have a say in whether a value is stored
 
 

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxops._core.programs import ROUGH, ROUNDINGS
 from jaxops._core.programs import Operation as Op
 from jaxops._graph.function import Function
 from jaxops._jax.core import Atom, JaxprEqn, type_of
-from jaxops.dropin.fusion import elementwise
+from jaxops.dropin.fusion import elementwise, rounding
 from jaxops.dropin.fusion.nodes import Node, Nodes
 
 _FLOATS = np.finfo(np.float32)
@@ -37,7 +38,7 @@ def _scaled_once(nodes: Nodes, scaled: Node, factor: float) -> Node | None:
 def _simplified(
     nodes: Nodes, equation: JaxprEqn, inputs: Sequence[Node], function: Function
 ) -> Node | None:
-    """The node of an elementwise equation, if XLA would not compute it as it is written."""
+    """The node of an elementwise equation, if it is better not computed as it is written."""
     result = type_of(equation.outvars[0])
 
     def maker(atom: Atom, *names: str) -> JaxprEqn | None:
@@ -45,7 +46,10 @@ def _simplified(
         return function.producer_of(atom, *names) if type_of(atom).shape == result.shape else None
 
     def is_step(i: int, operation: Op, *names: str) -> bool:
-        return inputs[i].operation is operation and maker(equation.invars[i], *names) is not None
+        return (
+            inputs[i].operation in (operation, ROUGH.get(operation, operation))
+            and maker(equation.invars[i], *names) is not None
+        )
 
     def exp_of(operation: Op) -> Node | None:
         if not is_step(0, Op.EXP, "exp") or not is_step(1, Op.EXP, "exp"):
@@ -73,6 +77,12 @@ def _simplified(
             return nodes.step(Op.DIVIDE, nodes.step(Op.MULTIPLY, a, c), b)
         case "div":
             return exp_of(Op.SUBTRACT)
+        case "max" if result.dtype.name in ROUNDINGS:
+            # Rounding keeps the order, and after a relu it can be left to the store.
+            for x, bound in (inputs, inputs[::-1]):
+                is_exact = bound.is_constant and bound.fits(result.dtype)
+                if is_exact and x.operation is ROUNDINGS[result.dtype.name]:
+                    return nodes.rounded(nodes.step(Op.MAXIMUM, *x.inputs, bound), result.dtype)
         case "log" if is_step(0, Op.EXP, "exp"):
             return inputs[0].inputs[0]
         case "sqrt" if is_step(0, Op.MULTIPLY, "mul", "square", "integer_pow"):
@@ -81,9 +91,21 @@ def _simplified(
     return None
 
 
-def step_of(nodes: Nodes, equation: JaxprEqn, inputs: Sequence[Node], function: Function) -> Node:
-    """The node of an elementwise equation."""
+def step_of(
+    nodes: Nodes,
+    equation: JaxprEqn,
+    inputs: Sequence[Node],
+    function: Function,
+    as_written: bool = False,
+) -> Node:
+    """The node of an elementwise equation. `as_written` rules out rough functions."""
+    (result,) = equation.outvars
+    rough = (
+        not as_written
+        and type_of(result).dtype == "bfloat16"
+        and result not in function.analysis(rounding.compared)
+    )
     single_use = [function.is_used_once(atom) for atom in equation.invars]
     return _simplified(nodes, equation, inputs, function) or elementwise.translate(
-        nodes, equation, inputs, single_use
+        nodes, equation, inputs, single_use, rough
     )

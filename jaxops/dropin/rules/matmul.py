@@ -103,14 +103,17 @@ def _product(
 def matmul(match: Match) -> Replacement:
     products.check_types(match.equation)
     products.check_precision(match.equation)
-    reason = Declined()
+    reason, is_narrow = (
+        Declined(),
+        all(type_of(a).dtype.itemsize == 2 for a in match.equation.invars),
+    )
     for arrays in itertools.product(*_forms(match)):
         try:
             labels, sizes = _labelled(arrays)
         except Declined as declined:
             reason = declined
             continue
-        cost_model.check_batched_product(math.prod(sizes[3:]), *sizes[:3])
+        cost_model.check_batched_product(math.prod(sizes[3:]), *sizes[:3], is_narrow)
         left, right, result = (atom for atom, _ in arrays)
         how = {"labels": labels, "sizes": tuple(sizes), "shape": type_of(result).shape}
         how["dtype"] = type_of(result).dtype

@@ -122,7 +122,6 @@ def _spreading(match: Match, x: Atom, is_average: bool) -> JaxprEqn | None:
 @rule(Op("reduce_window_sum", "x"))
 def sum_pool(match: Match, x: Atom) -> Replacement:
     params, result = match.params, match.result
-    require(type_of(x).dtype.itemsize > 2, "XLA fuses a 16-bit sum with the casts around it")
     cost_model.check_size(type_of(x), type_of(result))
     user, taps = (
         next(match.function.sole_users(result), None),

@@ -103,10 +103,13 @@ Interval bounds_of(const Loop::LoopStep& step, const std::vector<Interval>& valu
       return rounded(a, 65504);
     // The kernels' functions are approximate, so these bounds are generous.
     case Loop::kExp:
+    case Loop::kRoughExp:
       return if_numbers({0, a.high < -110 ? 0 : std::exp(std::max(a.high, 0.0f) + 1)});
     case Loop::kLogistic:
+    case Loop::kRoughLogistic:
       return if_numbers({0, a.high < -110 ? 0.0f : 2.0f});
     case Loop::kTanh:
+    case Loop::kRoughTanh:
       return if_numbers({-2, 2});
     case Loop::kLog:
       return a.low > 0 && a.is_finite() ? Interval{std::log(a.low) - 1, std::log(a.high) + 1}

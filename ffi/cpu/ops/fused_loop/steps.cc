@@ -68,6 +68,14 @@ JAXOPS_INLINE Floats compute(Floats a, Floats b, Floats c, Floats d) {
       return round_to<BFloat16>(a);
     case Loop::kRoundToFloat16:
       return round_to<Float16>(a);
+    case Loop::kRoughExp:
+      return unbounded_exp<true>(a);
+    case Loop::kRoughTanh:
+      return tanh<true>(a);
+    case Loop::kRoughLogistic:
+      return logistic<true>(a);
+    case Loop::kRoughErfc:
+      return a == 0 ? splat(1.0f) : erfc<true>(a);
     case Loop::kRowSum:
     case Loop::kRowMax:
       break;
@@ -86,9 +94,10 @@ void run_function(const float* from, float* to, int64_t size, TilePrefetcher& pr
       Floats x[kAtOnce];
       unroll<kAtOnce>([&](auto v) JAXOPS_LAMBDA { x[v] = load(from + i + v * kLanes<float>); });
       // With no branch between them, the four overlap.
-      if (kOperation == Loop::kExp &&
+      if ((kOperation == Loop::kExp || kOperation == Loop::kRoughExp) &&
           all_lanes((x[0] <= 88.0f) & (x[1] <= 88.0f) & (x[2] <= 88.0f) & (x[3] <= 88.0f))) {
-        unroll<kAtOnce>([&](auto v) JAXOPS_LAMBDA { x[v] = exp(x[v]); });
+        unroll<kAtOnce>([&](auto v)
+                            JAXOPS_LAMBDA { x[v] = exp<kOperation == Loop::kRoughExp>(x[v]); });
       } else {
         unroll<kAtOnce>([&](auto v) JAXOPS_LAMBDA { x[v] = function(x[v]); });
       }

@@ -80,12 +80,22 @@ struct PixelSquare {
   }
 };
 
-// If kTracksMax, returns the largest magnitude among the values. 16-bit ones fill whole vectors.
+// As `for_vectors`, but 16-bit channels must fill whole vectors.
+template <typename S, typename Body>
+JAXOPS_INLINE void for_channels(int64_t channels, Body&& body) {
+  if constexpr (std::is_same_v<S, float>) {
+    for_vectors<float>(channels, body);
+  } else {
+    for (int64_t c = 0; c < channels; c += kLanes<float>) body(c, kLanes<float>);
+  }
+}
+
+// If kTracksMax, returns the largest magnitude among the values.
 template <typename Transform, bool kTracksMax, typename S>
 [[gnu::noinline]] float transform_pixels(const PixelSquare& pixels, int64_t channels, float* to,
                                          int64_t point_step) {
   Magnitudes magnitudes[2] = {};
-  const auto transform = [&](int64_t c, auto lanes) JAXOPS_LAMBDA {
+  for_channels<S>(channels, [&](int64_t c, auto lanes) JAXOPS_LAMBDA {
     PointCursor out{to + c, point_step};
     transform_square<Transform>(
         [&](auto i, auto j) JAXOPS_LAMBDA {
@@ -94,18 +104,13 @@ template <typename Transform, bool kTracksMax, typename S>
           return value;
         },
         [&](auto, auto, Vec<float> value) JAXOPS_LAMBDA { store(out.next(), value); });
-  };
-  if constexpr (std::is_same_v<S, float>) {
-    for_vectors<float>(channels, transform);
-  } else {
-    for (int64_t c = 0; c < channels; c += kLanes<float>) transform(c, kLanes<float>);
-  }
+  });
   return kTracksMax ? bit_cast<float>(max_lanes(max(magnitudes[0], magnitudes[1]))[0]) : 0;
 }
 
 // Returns whether the tile needs the fallback. Its first `rows` by `columns` outputs are in the
 // image.
-template <typename Transform>
+template <typename Transform, typename S>
 [[gnu::noinline]] bool inverse_transform_pixels(float* from, int64_t point_step, int64_t channels,
                                                 const float* bias, const PixelSquare* residuals,
                                                 float least, float most, const PixelSquare& pixels,
@@ -115,7 +120,7 @@ template <typename Transform>
   keep_in_register(none);  // stops the compiler from calling memset
   unroll<Transform::kOut * Transform::kOut>(
       [&](auto i) JAXOPS_LAMBDA { magnitudes[i / Transform::kOut][i % Transform::kOut] = none; });
-  for_vectors<float>(channels, [&](int64_t c, auto lanes) JAXOPS_LAMBDA {
+  for_channels<S>(channels, [&](int64_t c, auto lanes) JAXOPS_LAMBDA {
     PointCursor in{from + c, point_step};
     const Vec<float> offset = load(bias + c, lanes);
     // The first axis of the transform runs along the stored rows, so the result is transposed.
@@ -123,8 +128,8 @@ template <typename Transform>
                                 [&](auto j, auto i, Vec<float> value) JAXOPS_LAMBDA {
                                   magnitudes[i][j] = max_magnitude(magnitudes[i][j], value);
                                   value += offset;
-                                  if (residuals) value += load(residuals->at(i, j) + c, lanes);
-                                  store(pixels.at(i, j) + c, min(high, max(low, value)), lanes);
+                                  if (residuals) value += read(residuals->at<S>(i, j) + c, lanes);
+                                  write(pixels.at<S>(i, j) + c, min(high, max(low, value)), lanes);
                                 });
   });
   return tile_needs_fallback(magnitudes, rows, columns);
@@ -257,8 +262,16 @@ class WinogradTiles {
                     std::atomic<bool>* needs_fallback) const {
     const Epilogue<float>& whole = problem_.epilogue;
     const float* bias = whole.bias ? whole.bias + channels.begin : zeros_.data();
-    // A 16-bit tile waits in scratch for the rest of its epilogue, and is then rounded once.
-    const bool narrows = problem_.target().converts() || whole.residual.converts();
+    const bool rounds_in_registers =
+        problem_.target().storage() == Storage::kBFloat16 && channels.size() % kLanes<float> == 0 &&
+        (!whole.residual || whole.residual.storage() == Storage::kBFloat16) &&
+        whole.without_clamp().empty();
+    using Transform = OutputTransform<kSpan, kSide, false>;
+    const auto inverse = rounds_in_registers ? inverse_transform_pixels<Transform, BFloat16>
+                                             : inverse_transform_pixels<Transform, float>;
+    // Any other 16-bit tile waits in scratch for the rest of its epilogue, and is then rounded.
+    const bool narrows =
+        !rounds_in_registers && (problem_.target().converts() || whole.residual.converts());
     const bool defers = narrows && whole.residual;
     const Epilogue<float> epilogue = defers ? Epilogue<float>{} : whole;
     const Epilogue<float> remaining = defers ? whole.without_bias() : whole.without_clamp();
@@ -273,10 +286,9 @@ class WinogradTiles {
       }
       if (epilogue.residual)
         find_targets(tiles_[t], epilogue.residual + channels.begin, zeros_.data(), residuals);
-      if (inverse_transform_pixels<OutputTransform<kSpan, kSide, false>>(
-              from.at(0, t, column), from.point_step, channels.size(), bias,
-              epilogue.residual ? &residuals : nullptr, epilogue.low(), epilogue.high(), pixels,
-              rows, columns)) {
+      if (inverse(from.at(0, t, column), from.point_step, channels.size(), bias,
+                  epilogue.residual ? &residuals : nullptr, epilogue.low(), epilogue.high(), pixels,
+                  rows, columns)) {
         needs_fallback[t].store(true, std::memory_order_relaxed);
       }
       Spatial at = tiles_[t].at;
