@@ -58,11 +58,7 @@ def _time_call(name: str, dtype: str, call: Any, rounds: int) -> Iterator[Timing
         _cpu.configure(kernel=kernel, workers=1, instruction_set=_instruction_set())
         plan = _cpu.plan(target, [(dtype, s) for s in shapes], [(dtype, result)], attributes, 1)
         # A plan whose estimate is unreliable lists no work.
-        if (
-            plan["kernel"] == kernel
-            and plan["work"]
-            and (dtype == "float32" or plan["takes_as_given"])
-        ):
+        if plan["kernel"] == kernel and plan["work"]:
             plans[kernel] = plan
     encoded = {k: v if isinstance(v, str) else np.asarray(v)[()] for k, v in attributes.items()}
     native = jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(result, dtype))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import pathlib
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,9 @@ from benchmarks.cases import Case, load
 from benchmarks.random_layers import random_layers
 
 LAYOUTS = ("channels_first", "channels_last")
+# Without the instructions, PyTorch emulates bfloat16, which is no fair rival.
+_CPU_INFO = pathlib.Path("/proc/cpuinfo")
+HAS_BFLOAT16 = _CPU_INFO.exists() and "bf16" in _CPU_INFO.read_text()
 KERNELS = (
     "direct",
     "col2im",
@@ -96,6 +100,15 @@ def _drop_ins(_: Case) -> list[Entrant]:
     ]
 
 
+def _mixed(_: Case) -> list[Entrant]:
+    wide = functools.partial(dataclasses.replace, dtype="float32")
+    return [
+        Entrant("jaxops", "jaxops", "enable", own_process=True),
+        Entrant("float32", "jaxops", "enable", change=wide, same_results=False, own_process=True),
+        *(Entrant("PyTorch", "torch", way, same_results=False) for way in LAYOUTS if HAS_BFLOAT16),
+    ]
+
+
 def _lifted(case: Any) -> list[Entrant]:
     kinds = "padded", "loop", *["packed"] * case.aligns
     ways = [f"{kind}, {layout}" for kind in kinds for layout in LAYOUTS]
@@ -147,6 +160,10 @@ def _named(pool: Sequence[Case], *names: str) -> list[Case]:
 MEAN = "geometric mean"
 VS_TORCH = Figure("vs PyTorch", ("jaxops", "PyTorch"))
 VS_JAX = Figure("vs JAX", ("jaxops", "JAX"))
+VS_FLOAT32 = Figure("vs float32", ("jaxops", "float32"))
+TEMPORARY = Figure(
+    "temporary memory / float32's", ("float32", "jaxops"), quantity="temporary_bytes"
+)
 MEMORY = Figure("peak memory / JAX's", ("JAX", "jaxops"), quantity="peak_bytes")
 DROP_IN_SPEEDS = {
     name: Figure(f"{name} vs PyTorch", (name, "PyTorch")) for name in ("accelerate", "enable")
@@ -190,6 +207,20 @@ SUITES = {
         (
             *_drop_in_targets("accelerate", {"CNN": (1.5, 1.0), "attention": (None, 1.0)}),
             *_drop_in_targets("enable", {"CNN": (1.9, 1.25), "attention": (1.35, 1.15)}),
+        ),
+        weight=8,
+        fresh_processes=True,
+    ),
+    "mixed": Suite(
+        "A training step of a stock model in mixed bfloat16 under `enable()`, against our own "
+        "float32 and `torch.autocast`. Without bfloat16 arithmetic, PyTorch is not run",
+        [dataclasses.replace(model, dtype="bfloat16") for model in stock.MODELS.values()],
+        _mixed,
+        (
+            *(Target(VS_FLOAT32, *goal) for goal in ((MEAN, 1.0), ("least", 0.93))),
+            Target(TEMPORARY, MEAN, 0.65, is_ceiling=True),
+            Target(TEMPORARY, "greatest"),
+            *(Target(VS_TORCH, *goal) for goal in ((MEAN, 1.35), ("least", 1.1)) if HAS_BFLOAT16),
         ),
         weight=8,
         fresh_processes=True,
@@ -305,7 +336,7 @@ SUITES = {
                 "float32", "jaxops", change=functools.partial(dataclasses.replace, dtype="float32")
             ),
         ],
-        (Target(Figure("vs float32", ("jaxops", "float32")), MEAN), Target(VS_JAX, MEAN)),
+        (Target(VS_FLOAT32, MEAN), Target(VS_JAX, MEAN)),
     ),
     "accelerate": Suite(
         "`accelerate` on a plain model, against jaxops.conv with bias and activation outside",

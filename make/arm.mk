@@ -1,7 +1,9 @@
 # The NEON kernels under emulation, which shows their results and not their speed. It needs CMake,
 # and Debian's crossbuild-essential-arm64 and qemu-user.
 ARM_BUILD := $(abspath build/arm)
+# The first CPU has only what every 64-bit Arm has, and the second has BFDOT too.
 ARM_RUN := qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu
+ARM_RUN_BFLOAT16 := $(subst neoverse-n1,max,$(ARM_RUN))
 ARM_KERNELS := $(ARM_BUILD)/libjaxops_cpu_neon.so
 ARM_CLIENT := $(ARM_BUILD)/host/libjaxops_cpu_neon_emulated.so
 ARM_FUZZ_CASES ?= 600
@@ -9,18 +11,22 @@ ARM_TESTS ?= tests/differential tests/core/test_special_values.py tests/core/tes
   tests/freezing/test_layers.py tests/whole_model/test_loop_kernel.py \
   tests/whole_model/test_product_kernel.py tests/layers/test_attention.py \
   tests/whole_model/test_score_loop_kernel.py
+ARM_BFLOAT16_TESTS ?= tests/whole_model/test_product_kernel.py tests/layers/test_attention.py \
+  tests/whole_model/test_score_loop_kernel.py -k "bfloat16 or pairs"
+ARM_PYTEST = JAXOPS_CPU_LIBRARIES=$(dir $(ARM_CLIENT)) JAXOPS_ARM_KERNELS=$(ARM_KERNELS) \
+  JAXOPS_EMULATED_SERVER="$(1) $(ARM_BUILD)/server $(ARM_KERNELS)" $(RUN) $(PYTEST)
 
 .PHONY: test-arm test-arm-short arm-kernels check-apple-types
 
 test-arm-short: ARM_FUZZ_CASES = 40
 test-arm-short: ARM_TESTS = tests/differential -k "not long"
+test-arm-short: ARM_BFLOAT16_TESTS = tests/whole_model/test_product_kernel.py -k "casts or pairs"
 
 test-arm test-arm-short: ISAS = test
 test-arm test-arm-short: build $(VENV)/.test arm-kernels $(ARM_CLIENT)
 	$(ARM_RUN) $(ARM_BUILD)/conv_fuzz 0 $(ARM_FUZZ_CASES) $(ARM_KERNELS)
-	JAXOPS_CPU_LIBRARIES=$(dir $(ARM_CLIENT)) JAXOPS_ARM_KERNELS=$(ARM_KERNELS) \
-	  JAXOPS_EMULATED_SERVER="$(ARM_RUN) $(ARM_BUILD)/server $(ARM_KERNELS)" \
-	  $(RUN) $(PYTEST) tests/arm $(ARM_TESTS)
+	$(call ARM_PYTEST,$(ARM_RUN)) tests/arm $(ARM_TESTS)
+	JAXOPS_TEST_PAIRS=1 $(call ARM_PYTEST,$(ARM_RUN_BFLOAT16)) $(ARM_BFLOAT16_TESTS)
 
 arm-kernels:
 	cmake -S tests/arm/emulation -B $(ARM_BUILD) --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \

@@ -96,6 +96,27 @@ def cpu_settings(**settings):
         _cpu.configure(poison=True)
 
 
+def pair_settings():
+    """For each instruction set that multiplies bfloat16 in pairs, or has a stand-in for that."""
+    found = []
+    for name in _cpu.info()["instruction_sets"]:
+        settings, x = (
+            {"instruction_set": name, "kernel": "pairs"},
+            jnp.ones((1, 8, 8), jnp.bfloat16),
+        )
+        with cpu_settings(**settings):
+            (step,) = jaxops.explain(jaxops.conv, x, x)
+        may_lack = name.startswith("neon") or name == "avx512"
+        assert step.kernel == "pairs" or (may_lack and "JAXOPS_TEST_PAIRS" not in os.environ)
+        found += [settings] * (step.kernel == "pairs")
+    return found
+
+
+def targets_of(runs):
+    """The calls of `kernel_runs`, whichever kernel this CPU prefers."""
+    return collections.Counter(target for target, _ in collections.Counter(runs).elements())
+
+
 @contextlib.contextmanager
 def kernel_runs(on_gpu_too=False):
     """Yields a Counter of native calls by (target, kernel), filled in when the block ends.

@@ -29,6 +29,7 @@ def compile_program(
     start = time.perf_counter()
     compiled = jax.jit(function).lower(*inputs).compile()
     facts = {"compile_seconds": time.perf_counter() - start}
+    facts["temporary_bytes"] = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
     input_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(inputs))
     return Program(lambda: jax.block_until_ready(compiled(*inputs)), canonical, input_bytes, facts)
 

@@ -229,7 +229,8 @@ def attention(
         shared=(_is_shared(added), _is_shared(seen)),
         lengths=(query_seq_lengths is not None, key_value_seq_lengths is not None),
     )
-    added = None if added is None else added.astype(wide_type(q))
+    if added is not None and added.dtype != q.dtype:
+        added = added.astype(wide_type(q))
     counts = (_lengths(name, each, q.shape[0]) for name, each in lengths.items())
     y = _attend(run, q, k, v, added, seen, *counts, attention=form, **params)
     return y if given[0].ndim == 4 else y[0]  # type: ignore[return-value]

@@ -49,7 +49,7 @@ def _dense(
     groups = key_heads, heads // key_heads
     scores = _scores(query.reshape(batch, queries, *groups, width), key)
     scores = scores.reshape(batch, heads, queries, keys) * attention.scale
-    scores = scores if bias is None else scores + bias
+    scores = scores if bias is None else scores + bias.astype(scores.dtype)
     row, column = (jax.lax.broadcasted_iota(jnp.int32, (1, 1, queries, keys), i) for i in (2, 3))
     distances = zip((row - column, column - row), attention.window, strict=True)
     seen = [distance <= most for distance, most in distances if most is not None]

@@ -13,6 +13,7 @@ from jaxops.diagnostics import self_check
 from tests.support import kernel_runs
 
 LIBRARY = os.environ.get("JAXOPS_ARM_KERNELS")
+PRODUCTS = "fmla", "bfdot"
 pytestmark = pytest.mark.skipif(not LIBRARY, reason="needs the emulator: run `make test-arm`")
 
 
@@ -39,7 +40,7 @@ def multiplying_loops(instructions):
     for end, line in instructions.items():
         jump = re.match(r"(?:b|b\.\w+|cbn?z|tbn?z)\t.*?([0-9a-f]+) <", line)
         span = range(int(jump[1], 16), end + 4, 4) if jump else ()
-        if any("fmla" in instructions.get(address, "") for address in span):
+        if any(instructions.get(address, "").startswith(PRODUCTS) for address in span):
             spans.append(span)
     for span in spans:
         if not any(other != span and other[0] in span and other[-1] in span for other in spans):
@@ -48,13 +49,13 @@ def multiplying_loops(instructions):
 
 def test_the_products_inner_loops_multiply_by_every_lane_and_never_spill():
     full_tiles = {name: body for name, body in functions() if "multiply_tiles<6, 4, " in name}
-    assert len(full_tiles) == 6  # two types, and three forms of the left matrix
+    assert len(full_tiles) == 7  # two types with three forms of the left matrix, and pairs
     for name, instructions in full_tiles.items():
         lanes = set()
         for loop in multiplying_loops(instructions):
-            products = [line for line in loop if line.startswith("fmla")]
+            products = [line for line in loop if line.startswith(PRODUCTS)]
             assert len(products) % 24 == 0
-            lanes |= {re.search(r"\.[sd]\[(\d)\]$", line)[1] for line in products}
+            lanes |= {re.search(r"\.(?:s|d|2h)\[(\d)\]$", line)[1] for line in products}
             spills = [line for line in loop if re.match(r"(st\w+\t|mov\tv|ld\w+\t.*\[sp)", line)]
             assert spills == []
         assert len(lanes) == (1 if "LeftColumns" in name else 4 if "float" in name else 2)

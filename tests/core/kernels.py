@@ -65,7 +65,7 @@ def _convolution_targets(kernel, case, dtype):
         return {f"{op}_input_grad"} if case.groups == 1 and few_columns else set()
     serves = {
         "direct": True,
-        "onednn": dense and dtype != "float64" and _pads_less_than_the_window(case),
+        "onednn": dense and dtype == "float32" and _pads_less_than_the_window(case),
         "winograd4": plane in ((2, 2), (3, 3)),
         "winograd3": plane == (3, 3),
         "winograd2": plane in ((3, 3), (5, 5)),

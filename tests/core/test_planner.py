@@ -89,23 +89,21 @@ def test_an_unknown_kernel_is_reported_and_ignored():
 
 @needs_onednn
 @pytest.mark.parametrize("name", ["3x3_fused", "strided", "large_3x3"])
-def test_a_call_on_bfloat16_data_runs_on_any_cpu(name):
-    """Lowered where oneDNN takes it unwidened, and run there and where it does not."""
+def test_onednn_convolves_bfloat16_where_it_can(name):
     case = cases.CONV[name]
     problem = case.problem("bfloat16")
-    with cpu_settings(kernel="onednn"):
-        lowered = jax.jit(case.step("native")).lower(*problem.arguments)
-    calls = [line for line in lowered.as_text().splitlines() if "@jaxops_conv" in line]
-    if "xf32>" in "".join(calls):
+    with cpu_settings(kernel="onednn", workers=3), kernel_runs() as runs:
+        found = jax.jit(case.step("native"))(*problem.arguments)
+        compare(found, problem, largest(problem), "onednn")
+    served = [ran for target, ran in runs if "conv" in target]
+    if "onednn" not in served:
         pytest.skip("oneDNN has no bfloat16 convolution for this CPU")
-    step = lowered.compile()
-    for kernel in "onednn", "direct":
-        with cpu_settings(kernel=kernel, workers=3), kernel_runs() as runs:
-            compare(step(*problem.arguments), problem, largest(problem), kernel)
-        assert [ran for target, ran in runs if "conv" in target] == [kernel] * 3
+    assert served == ["onednn"] * 3
 
 
-def test_own_kernels_get_bfloat16_widened_by_xla():
-    with cpu_settings(kernel="own"):
-        step = explained((8, 28, 28, 128), (1, 1, 128, 512), jnp.bfloat16)
-    assert "widened to float32" in step.reorders
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_16_bit_call_holds_no_widened_copy(dtype):
+    for kernel, groups in ((1, 1, 64, 64), 1), ((3, 3, 64, 64), 1), ((5, 5, 1, 64), 64):
+        with cpu_settings(workers=2):
+            step = explained((64, 128, 128, 64), kernel, dtype, groups=groups)
+        assert step.workspace_bytes < 64 * 128 * 128 * 64 // 8

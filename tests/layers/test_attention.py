@@ -13,7 +13,14 @@ import jaxops
 from jaxops import LoDTensor, _cpu
 from jaxops import linen as our_linen
 from jaxops import nnx as our_nnx
-from tests.support import assert_close, assert_sizes_refused, cpu_settings, kernel_runs
+from tests.support import (
+    assert_close,
+    assert_sizes_refused,
+    cpu_settings,
+    kernel_runs,
+    pair_settings,
+    targets_of,
+)
 
 HIDDEN = -0.7 * float(np.finfo(np.float32).max)
 SETTINGS = (
@@ -74,10 +81,12 @@ def check(*given, **options):
         with_gradients(functools.partial(jaxops.attention, implementation=way, **options))
         for way in ("native", "xla")
     )
-    for settings in SETTINGS:
+    for settings in (*SETTINGS, *(pair_settings() if given[0].dtype == jnp.bfloat16 else ())):
         with cpu_settings(**settings), kernel_runs() as runs:
-            assert_close(jax.device_get(native(*given)), wanted)
-        assert runs == RAN
+            found = jax.device_get(native(*given))
+        assert_close(found, wanted)
+        assert {a.dtype for a in found} == {given[0].dtype} and targets_of(runs) == targets_of(RAN)
+        assert "kernel" not in settings or {kernel for _, kernel in runs} == {"pairs"}
     assert_close(twin(*given), wanted)
 
 
@@ -117,13 +126,13 @@ def test_float64(rng):
         check(*given, rng.standard_normal((1, 1, 101, 530)), mask=rng.random(530) < 0.7)
 
 
-def test_bfloat16_is_summed_in_float32(rng, implementation):
-    given = arrays(rng, 20, 300, dtype=jnp.bfloat16)
-    found = with_gradients(functools.partial(jaxops.attention, implementation=implementation))(
-        *given
-    )
-    assert {a.dtype for a in found} == {np.dtype(jnp.bfloat16)}
-    assert_close(found, expected(*given))
+@pytest.mark.parametrize(
+    ("queries", "keys", "dtype"),
+    [(21, 301, "bfloat16"), (2, 35, "bfloat16"), (101, 270, "float16")],
+)
+def test_16_bit_types_are_summed_in_float32(queries, keys, dtype, rng):
+    given = arrays(rng, queries, keys, width=23, dtype=dtype)
+    check(*given, rng.standard_normal((1, 4, queries, keys)).astype(dtype))
 
 
 def test_huge_scores(rng):

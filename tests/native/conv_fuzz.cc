@@ -21,6 +21,29 @@ using Values = std::vector<double>;
 
 constexpr double kMostProducts = 6e6;
 
+// Bit patterns of 16-bit floats, for numbers that are exact in them, and not subnormal.
+uint16_t encode(double value, DataType type) {
+  const int digits = type == DataType::kBFloat16 ? 7 : 10, bias = (1 << (14 - digits)) - 1;
+  if (std::isnan(value) || value == 0) return value == 0 ? 0 : 0x7fff;
+  const int exponent = std::ilogb(value);
+  const int fraction = int(std::ldexp(std::abs(value), digits - exponent)) - (1 << digits);
+  return uint16_t((value < 0) << 15 | (exponent + bias) << digits | fraction);
+}
+
+double decode(uint16_t bits, DataType type) {
+  const int digits = type == DataType::kBFloat16 ? 7 : 10, bias = (1 << (14 - digits)) - 1;
+  const int field = (bits & 0x7fff) >> digits, fraction = bits & ((1 << digits) - 1);
+  if (field == 2 * bias + 1) return NAN;
+  const double size =
+      std::ldexp(fraction + (field ? 1 << digits : 0), std::max(field, 1) - bias - digits);
+  return bits >> 15 ? -size : size;
+}
+
+double value_at(const Tensor& tensor, size_t i) {
+  if (size_of(tensor.type) == 2) return decode(tensor.as<uint16_t>()[i], tensor.type);
+  return tensor.type == DataType::kFloat32 ? tensor.as<float>()[i] : tensor.as<double>()[i];
+}
+
 struct Draw {
   std::mt19937_64 engine;
 
@@ -34,16 +57,21 @@ struct Draw {
     if (one_in(8)) return one_of({0, 96, 127, 129, 150, 257, 290, 520});
     return one_of({1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 23, 24, 25, 31, 32, 33, 48, 63, 64, 65});
   }
-  // Of variance 1, and exact in float32. Spare rows, past `real`, hold NaN.
-  Values values(int64_t real, int64_t size) {
+  // Of variance 1, and exact in float32, or if `narrow` in both 16-bit types. Spare rows, past
+  // `real`, hold NaN.
+  Values values(int64_t real, int64_t size, bool narrow) {
     Values drawn(size, NAN);
     for (int64_t i = 0; i < real; ++i) drawn[i] = float(double(int64_t(engine())) * 0x1p-63 * 1.73);
+    for (int64_t i = 0; narrow && i < real; ++i) {
+      const double unit = std::ldexp(1, std::ilogb(drawn[i]) - 7);
+      drawn[i] = std::abs(drawn[i]) < 0x1p-14 ? 0 : std::round(drawn[i] / unit) * unit;
+    }
     return drawn;
   }
 };
 
 struct Case {
-  bool ragged, wide, channels_first, bias, residual, relu;
+  bool ragged, wide, narrow, channels_first, bias, residual, relu;
   int64_t rank, groups = 1, channels, outputs, spare, x_pixels = 0, y_pixels = 0;
   Spatial window{1, 1, 1}, strides{1, 1, 1}, dilation{1, 1, 1}, low{}, high{}, dense_size{1, 1, 1};
   std::vector<Spatial> sizes;
@@ -51,6 +79,7 @@ struct Case {
   explicit Case(Draw& draw)
       : ragged(draw.one_in(2)),
         wide(draw.one_in(5)),
+        narrow(!wide && draw.one_in(2)),
         channels_first(!ragged && draw.one_in(4)),
         bias(draw.one_in(2)),
         residual(draw.one_in(3)),
@@ -69,11 +98,12 @@ struct Case {
       outputs = groups * draw.one_of({1, 2, 4, 8, 9, 16, 40});
     }
     const int64_t most = (rank == 1 ? 90 : rank == 2 ? 16 : 6) * draw.one_of({1, 1, 1, 4, 20});
-    const bool halves = draw.one_in(3), column = rank > 1 && draw.one_in(12);
+    const bool halves = draw.one_in(square == 1 ? 2 : 3), column = rank > 1 && draw.one_in(12);
     const int64_t square_stride = draw.one_of({1, 1, 1, 2, 2, 3});
+    const bool pointwise = square == 1 && halves;
     for (int64_t axis = 3 - rank; axis < 3; ++axis) {
       window[axis] = square ? square : draw.one_of({1, 2, 3, 3, 4, 5, 7, 11});
-      strides[axis] = square ? square_stride : draw.one_of({1, 1, 2, 2, 3, 5});
+      strides[axis] = pointwise ? 1 : square ? square_stride : draw.one_of({1, 1, 2, 2, 3, 5});
       dilation[axis] = draw.one_of({1, 1, 1, 1, 1, 2, 3});
       low[axis] = halves ? window[axis] / 2 : draw.one_of({-2, -1, 0, 0, 0, 1, 1, 2, 3, 8});
       high[axis] = halves ? window[axis] / 2 : draw.one_of({-2, -1, 0, 0, 0, 1, 1, 2, 3, 8});
@@ -184,35 +214,48 @@ Attributes attributes_of(const Case& c) {
 }
 
 struct Tally {
-  std::map<std::string, std::pair<int64_t, double>> runs_and_worst;  // by kernel, in float32
+  std::map<std::string, std::pair<int64_t, double>> runs_and_worst;  // by kernel
   int64_t failures = 0;
 };
 
-template <typename T>
 void check(const Case& c, Draw& draw, const Library& library, int64_t seed, Tally& tally) {
   const auto rows = [&](int64_t pixels, int64_t width) {
-    return draw.values(pixels * width, (pixels + c.spare) * width);
+    return draw.values(pixels * width, (pixels + c.spare) * width, c.narrow);
   };
   const int64_t kernel_size = c.kernel_shape().elements(), taps = volume(c.window);
-  const Arrays given{rows(c.x_pixels, c.channels), draw.values(kernel_size, kernel_size),
+  const Arrays given{rows(c.x_pixels, c.channels), draw.values(kernel_size, kernel_size, c.narrow),
                      rows(c.y_pixels, c.outputs)};
-  const Values bias = draw.values(c.outputs, c.outputs);
+  const Values bias = draw.values(c.outputs, c.outputs, c.narrow);
   Arrays expected = reference(c, given);
   for (int64_t i = 0; i < c.y_pixels * c.outputs; ++i) {
     expected.y[i] += c.bias * bias[i % c.outputs] + c.residual * given.y[i];
     if (c.relu) expected.y[i] = std::max(expected.y[i], 0.0);
   }
 
-  std::vector<std::vector<T>> storage;
-  const auto tensor = [&](const Shape& shape, const Values& values) {
-    return Tensor{c.wide ? DataType::kFloat64 : DataType::kFloat32, shape,
-                  storage.emplace_back(values.begin(), values.end()).data()};
+  // Most tensors of a narrow case have one type. Its float32 factors may be rounded to that.
+  const DataType usual = draw.one_in(4) ? DataType::kFloat16 : DataType::kBFloat16;
+  const bool rounds = c.narrow && draw.one_in(2);
+  std::vector<std::vector<char>> storage;
+  const auto tensor = [&](const Shape& shape, const Values& values, bool is_factor = false) {
+    const DataType type = c.wide            ? DataType::kFloat64
+                          : !c.narrow       ? DataType::kFloat32
+                          : draw.one_in(5)  ? DataType::kFloat32
+                          : draw.one_in(20) ? DataType::kFloat16
+                                            : usual;
+    const Tensor made{type, shape, storage.emplace_back(values.size() * size_of(type)).data()};
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (size_of(type) == 2) made.as<uint16_t>()[i] = encode(values[i], type);
+      if (size_of(type) == 4)
+        made.as<float>()[i] = float(values[i] * (1 + (rounds && is_factor) * 0x1p-13));
+      if (size_of(type) == 8) made.as<double>()[i] = values[i];
+    }
+    return made;
   };
-  const Tensor x =
-      tensor(c.batch_shape(c.dense_size, c.x_pixels, c.channels), c.laid_out(given.x, c.channels));
-  const Tensor y = tensor(c.batch_shape(c.output(c.dense_size), c.y_pixels, c.outputs),
-                          c.laid_out(given.y, c.outputs));
-  const Tensor w = tensor(c.kernel_shape(), given.w);
+  const Tensor x = tensor(c.batch_shape(c.dense_size, c.x_pixels, c.channels),
+                          c.laid_out(given.x, c.channels), true);
+  const Values dy = c.laid_out(given.y, c.outputs);
+  const Tensor y = tensor(c.batch_shape(c.output(c.dense_size), c.y_pixels, c.outputs), dy, true);
+  const Tensor w = tensor(c.kernel_shape(), given.w, true);
   std::vector<int32_t> sides[2];
   for (const Spatial& size : c.sizes) sides[0].push_back(size[1]), sides[1].push_back(size[2]);
 
@@ -223,9 +266,14 @@ void check(const Case& c, Draw& draw, const Library& library, int64_t seed, Tall
       operands.push_back({DataType::kInt32, {int64_t(c.sizes.size())}, sides[i].data()});
     }
     if (suffix.empty() && c.bias) operands.push_back(tensor({c.outputs}, bias));
-    if (suffix.empty() && c.residual) operands.push_back(y);
-    const Call call{operands, {tensor(shape, want)}, attributes_of(c)};
-    T* const got = call.results[0].template as<T>();
+    if (suffix.empty() && c.residual) operands.push_back(tensor(y.shape, dy));
+    Call call{operands, {tensor(shape, Values(want.size()))}, attributes_of(c)};
+    if (rounds) call.attributes.set("rounded", std::string(kTypeNames[int(usual)]));
+    const Tensor& got = call.results[0];
+    // A 16-bit result may be rounded once.
+    const double rounding = size_of(got.type) > 2            ? 0
+                            : got.type == DataType::kFloat16 ? 0x1p-11
+                                                             : 0x1p-8;
     double scale = std::sqrt(double(terms + 1));
     for (double value : want) scale = std::max(scale, std::abs(value));
     const std::string target = (c.ragged ? "jaxops_var_conv" : "jaxops_conv") + suffix;
@@ -236,18 +284,20 @@ void check(const Case& c, Draw& draw, const Library& library, int64_t seed, Tall
       const Context context{Workers(draw.one_of({1, 2, 3, 64}), 1, nullptr), kernel, caches};
       const Plan plan = library.ops.at(target)(call, context);
       if (plan.kernel != kernel) continue;
-      std::fill_n(got, want.size(), T(NAN));
+      std::fill_n(got.as<char>(), got.bytes(), char(0xff));  // NaN
       plan.run();
       double error = 0;
       for (size_t i = 0; i < want.size(); ++i) {
-        error = std::isnan(got[i]) ? INFINITY : std::max(error, std::abs(got[i] - want[i]) / scale);
+        const double off = std::abs(value_at(got, i) - want[i]) - rounding * std::abs(want[i]);
+        error = std::isnan(off) ? INFINITY : std::max(error, off / scale);
       }
       auto& [runs, worst] = tally.runs_and_worst[plan.kernel];
       ++runs, worst = std::max(worst, error);
       if (error <= (c.wide ? 1e-12 : 1e-5)) continue;
       ++tally.failures;
       std::cout << "seed " << seed << ": " << target << " on " << kernel << " is off by " << error
-                << "; x " << x.shape << ", kernel " << w.shape << ", y " << y.shape << std::endl;
+                << "; x " << x.type << x.shape << ", kernel " << w.type << w.shape << ", y "
+                << y.type << y.shape << ", result " << got.type << std::endl;
     }
   };
   direction("", {x, w}, y.shape, c.laid_out(expected.y, c.outputs), taps * c.channels / c.groups);
@@ -275,8 +325,7 @@ int main(int argc, char** argv) {
     Case c(draw);
     const double most = kMostProducts * (draw.one_in(20) ? 20 : 1);
     while (c.products() > most) c = Case(draw);
-    (c.wide ? check<double> : check<float>)(c, draw, *libraries[seed % libraries.size()], seed,
-                                            tally);
+    check(c, draw, *libraries[seed % libraries.size()], seed, tally);
   }
   for (const auto& [kernel, found] : tally.runs_and_worst) {
     std::cout << kernel << ": " << found.first << " runs, worst error " << found.second << "\n";

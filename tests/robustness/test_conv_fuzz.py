@@ -23,4 +23,6 @@ def test_random_convolutions_on_every_kernel(tmp_path):
     done = subprocess.run([program, "0", count, *libraries], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     ran = {line.split(":")[0] for line in done.stdout.splitlines()}
-    assert ran == {name for name in kernels.CONVOLUTION if name != "onednn" or facts["onednn"]}
+    assert ran == {
+        name for name in (*kernels.CONVOLUTION, "pairs") if name != "onednn" or facts["onednn"]
+    }

@@ -26,7 +26,7 @@ MATMUL = jaxops.accelerate(jnp.matmul)
         (jnp.matmul, LARGE, "outside jaxops.accelerate"),
         (MATMUL, (array(4, 8), array(8, 8)), "so small"),
         (MATMUL, (array(2, 2, 1024), array(2, 1024, 512)), "times a vector"),
-        (MATMUL, [array(*a.shape, dtype=jnp.bfloat16) for a in LARGE], "not bfloat16"),
+        (MATMUL, [array(*a.shape, dtype=jnp.int32) for a in LARGE], "not int32"),
         (
             jaxops.accelerate(lambda a, b: jnp.tensordot(a, b, ((0, 2), (0, 1)))),
             (array(16, 64, 16), array(16, 16, 64)),

@@ -105,12 +105,6 @@ def test_reasons():
     assert "int32" in reason(jaxops.accelerate(plain_conv), *integers)
 
 
-@pytest.mark.usefixtures("cpu_only")
-def test_widening_is_reported():
-    (step,) = jaxops.explain(jaxops.conv, X.astype(jnp.float16), KERNEL.astype(jnp.float16))
-    assert "widened to float32" in step.reorders and step.results == ("f16[8,5,4,6]",)
-
-
 @pytest.mark.parametrize("where", ["inside", "outside"])
 def test_accelerated_convolutions(where):
     step = gradients(jaxops.accelerate(plain_conv))

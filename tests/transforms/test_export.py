@@ -119,6 +119,7 @@ def unflatten(values, avals):
         ("products_and_rows", 2, TOLERANCE),
         ("attention", 3, TOLERANCE),
         ("sequences", 1, TOLERANCE),
+        ("mixed_precision", 4, 2**-6),
         ("ragged_ranks", 13, TOLERANCE),
     ],
 )

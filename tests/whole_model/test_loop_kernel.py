@@ -6,7 +6,7 @@ import pytest
 import scipy.special
 
 from jaxops import _cpu
-from jaxops._core.programs import REDUCTIONS, FusedLoop, Operation, Program
+from jaxops._core.programs import REDUCTIONS, ROUGH, ROUNDINGS, FusedLoop, Operation, Program
 from jaxops._framework.factory import call
 from jaxops.primitives.fused_loop import fused_loop_p
 from tests.support import cpu_settings, kernel_runs
@@ -61,7 +61,7 @@ def on_every_kernel(loop, operands):
 
 @np.errstate(all="ignore")
 def test_each_operation_on_every_kind_of_value(rng):
-    assert {*ORACLES, *REDUCTIONS} == set(Operation)
+    assert {*ORACLES, *REDUCTIONS, *ROUNDINGS.values(), *ROUGH.values()} == set(Operation)
     wide = rng.standard_normal(4000) * 10.0 ** rng.uniform(-4, 1.5, 4000)
     pairs = np.meshgrid(SPECIAL, SPECIAL)
     columns = [np.concatenate([rng.permutation(wide), pairs[i % 2].ravel()]) for i in range(4)]
@@ -189,3 +189,34 @@ def test_random_chains_of_exact_steps(seed):
         for found, output, form in zip(results, outputs, kept, strict=True):
             wanted = values[output].sum(tuple(1 + i for i in (0, 1) if form[i] == 1))
             np.testing.assert_array_equal(found.ravel(), wanted.ravel())
+
+
+def test_rough_functions_err_far_less_than_bfloat16_rounds():
+    x = np.arange(1 << 16, dtype=np.uint16).view("bfloat16")[None, None]
+    program = Program((), tuple((rough, (0,)) for rough in ROUGH.values()), (1, 2, 3, 4))
+    for results in on_every_kernel(
+        FusedLoop(program, x.shape[1:], (False,), (x.shape[1:],) * 4), [x]
+    ):
+        for exact, found in zip(ROUGH, results, strict=True):
+            with np.errstate(all="ignore"):
+                expected = ORACLES[exact][1](x.astype(float)).astype(np.float32)
+            np.testing.assert_allclose(found, expected, 2**-8 / 8, 1e-37, err_msg=exact.name)
+            assert found[0, 0, 0] == expected[0, 0, 0]
+
+
+@pytest.mark.parametrize("dtype", ROUNDINGS)
+@np.errstate(all="ignore")
+def test_rounding_and_storing_give_numpys_bits(dtype, rng):
+    """On every 16-bit value, the ties between them, and their neighbours."""
+    every = np.arange(1 << 16, dtype=np.uint16).view(dtype)[:-3]
+    half = 1 << (15 if dtype == "bfloat16" else 12)
+    nudges = np.uint32([[half - 1], [half], [half + 1]])
+    x = (every.astype(np.float32).view(np.uint32) + nudges).view(np.float32)[None]
+    program, size = Program((), ((ROUNDINGS[dtype], (0,)),), (2, 0, 1)), x.shape[1:]
+    loop = FusedLoop(program, size, (False,) * 2, (size,) * 3, types=("float32", dtype, "float32"))
+    narrow = np.broadcast_to(every, x.shape)
+    for results in on_every_kernel(loop, [x, narrow]):
+        for found, expected in zip(
+            results, (x.astype(dtype), x.astype(dtype), narrow), strict=True
+        ):
+            np.testing.assert_array_equal(np.float32(found), np.float32(expected))

@@ -1,5 +1,7 @@
 """The score loop's kernel where it skips columns, and where it must not."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ from jaxops import _cpu
 from jaxops._graph.function import Function
 from jaxops.dropin import lowering
 from jaxops.primitives.score_loop import score_loop_p
-from tests.support import assert_close, cpu_settings, kernel_runs
+from tests.support import assert_close, cpu_settings, kernel_runs, pair_settings, targets_of
 from tests.whole_model.checks import in_float64, with_gradients
 
 pytestmark = pytest.mark.usefixtures("cpu_only")
@@ -120,3 +122,21 @@ def test_the_twin_is_the_same_loop(attend, rng):
         found = jax.block_until_ready(jax.jit(twins.as_callable())(*traced.consts, *args))
     assert not runs["jaxops_score_loop", "gemm"]
     assert_close(found, in_float64(step, *args))
+
+
+@pytest.mark.parametrize(
+    ("attend", "dtype"),
+    [(by_addition, "float16"), (by_choice, "bfloat16"), (by_sample, "bfloat16")],
+)
+def test_16_bit_matrices(attend, dtype, rng):
+    is_ragged, fill = attend is by_sample, np.array(-np.inf, dtype)
+    rest = [rng.random((ROWS, COLUMNS)).astype(dtype)] if is_ragged else [WINDOW, fill]
+    args = [*(a.astype(dtype) for a in drawn(rng)), *rest]
+    looped = functools.partial(attend, is_lifted=False) if is_ragged else attend
+    wanted = in_float64(step_of(looped), *(a if a is WINDOW else np.float32(a) for a in args))
+    ours = jax.jit(jaxops.accelerate(step_of(attend)))
+    for settings in (*SETTINGS, *(pair_settings() if dtype == "bfloat16" else ())):
+        with cpu_settings(**settings), kernel_runs() as runs:
+            assert_close(jax.device_get(ours(*args)), wanted)
+        assert targets_of(runs)["jaxops_score_loop"] == 1
+        assert "kernel" not in settings or runs["jaxops_score_loop", "pairs"]

@@ -65,7 +65,7 @@ struct AttentionCall {
     dquery = &call.results[0].expect("dquery", query->type, query->shape);
     dkey = &call.results[1].expect("dkey", query->type, key->shape);
     dvalue = &call.results[2].expect("dvalue", query->type, value->shape);
-    if (has_dbias) dbias = &call.results[3].expect("dbias", query->type, bias.tensor->shape);
+    if (has_dbias) dbias = &call.results[3].expect("dbias", bias.tensor->type, bias.tensor->shape);
   }
 
   // How many query heads share a key head.
@@ -92,7 +92,7 @@ struct AttentionCall {
     for (int64_t axis = leading_.rank(); axis + 1 < wanted.rank(); ++axis) {
       if (axis < tensor.shape.rank() && tensor.shape[axis] == 1) wanted[axis] = 1;
     }
-    tensor.expect(name, type, wanted);
+    tensor.expect_mixed(name, type, wanted);
     const auto span = [&](int64_t axis) {
       return wanted.elements(wanted.rank() + axis, wanted.rank());
     };

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jaxops._core.checks import NARROW_TYPES
 from jaxops._framework.factory import DECLARATIONS
 from jaxops._graph import moves
-from jaxops._graph.atoms import ELEMENTWISE, is_backward, is_static, variables
+from jaxops._graph.atoms import is_backward, is_static, variables
 from jaxops._graph.function import Function
 from jaxops._jax.core import JaxprEqn, Var, type_of
+from jaxops.dropin.fusion import elementwise
 from jaxops.dropin.fusion.nodes import Node
 
 _STEPWISE = "floor", "ceil", "round", "sign"
@@ -53,15 +54,21 @@ def _steps_after(function: Function, variable: Var) -> Iterator[JaxprEqn | None]
             yield user
 
 
+def _needs_stored_value(step: JaxprEqn | None) -> bool:
+    """A difference does, since its other term may be the same value, rounded."""
+    if step is None or (step.primitive.name == "sub" and len([*variables(step.invars)]) == 2):
+        return True
+    return not elementwise.is_elementwise(step) and step.primitive.name != "reduce_sum"
+
+
 def may_be_stored(function: Function, variable: Var, node: Node) -> bool:
     """If so it is rounded at once, so that the steps that read it and those that compute it again
     see the same value. One that comes from a single array is always computed again.
     """
     steps = list(_steps_after(function, variable))
-    in_loops = (*ELEMENTWISE, "reduce_sum")
-    if any(not step or step.primitive.name not in in_loops for step in steps):
-        return True
-    return len(steps) > 1 and len(node.some_full_reads) > 1
+    return any(map(_needs_stored_value, steps)) or (
+        len(steps) > 1 and len(node.some_full_reads) > 1
+    )
 
 
 def is_incidental_cast(function: Function, equation: JaxprEqn) -> bool:

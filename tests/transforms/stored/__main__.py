@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 import jaxops
-from jaxops import _cpu
 from tests.transforms.stored import (
     attention,
     forms,
     function,
+    mixed_precision,
     products_and_rows,
     ranks,
     sequences,
@@ -41,5 +41,5 @@ store("ragged_ranks", ranks.every_rank, ranks.example_inputs())
 store("products_and_rows", products_and_rows.attention, products_and_rows.example_inputs())
 store("attention", attention.every_call, attention.example_inputs())
 store("sequences", sequences.attention, sequences.example_inputs())
-_cpu.configure(kernel="onednn")  # so that bfloat16 is not widened
+store("mixed_precision", mixed_precision.layer, mixed_precision.example_inputs())
 store("attributes_2", forms.every_form, forms.example_inputs())
