@@ -45,11 +45,6 @@ def is_static(*atoms: Atom) -> bool:
     return all(isinstance(a, ShapedArray) and all(type(n) is int for n in a.shape) for a in avals)
 
 
-def is_backward(equation: JaxprEqn) -> bool:
-    """Whether `grad` made it for the backward pass."""
-    return "transpose(" in str(equation.source_info.name_stack)
-
-
 def scalar(atom: Atom) -> Any:
     """The value of a real literal, as its type holds it, or else None.
 

@@ -15,7 +15,6 @@ from jaxops._framework.lowering import (
     why_not_native,
     why_xla_is_preferred,
 )
-from jaxops._graph.atoms import is_backward
 from jaxops._graph.function import Decline, Function
 from jaxops._graph.tagging import is_accelerated, tagged
 from jaxops._jax.core import Jaxpr, JaxprEqn, ShapedArray, Var, dce_jaxpr, jaxprs_in_params, type_of
@@ -103,7 +102,8 @@ class _Explainer:
         op, direction = declaration.op, str(declaration.direction)
         if getattr(equation.params.get("geometry"), "transposed", False):
             op, direction = "conv_transpose", _TRANSPOSED.get(direction, direction)
-        if is_backward(equation) and equation.primitive in _MADE_BY_RULES:
+        is_backward = "transpose(" in str(equation.source_info.name_stack)
+        if is_backward and equation.primitive in _MADE_BY_RULES:
             direction = "gradient"
         plan = self._plan(declaration, equation)
         layer = layers.layer_of(equation)

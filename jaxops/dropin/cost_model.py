@@ -89,7 +89,7 @@ def is_large_product(rows: int, inputs: int, outputs: int) -> bool:
     return rows >= 64 and min(inputs, outputs) >= 16 and rows * inputs * outputs >= 2**20
 
 
-def check_batched_product(count: int, rows: int, columns: int, depth: int, narrow: bool) -> None:
+def check_batched_product(count: int, rows: int, columns: int, depth: int, *, narrow: bool) -> None:
     """For `count` products, each of which reorders a matrix of its own."""
     each = rows * columns * depth
     if narrow:  # XLA would first copy both matrices to float32, and afterwards the result

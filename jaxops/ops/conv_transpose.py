@@ -284,7 +284,7 @@ def conv_transpose(
         _check_transposed_kernel(*operands) if transpose_kernel else check_kernel(_OP, *operands)
     )
     growths = _growths(taps, strides, dilation, padding)
-    product = product_options(_OP, groups, precision, data) | {"transposed": True}
+    product: dict[str, Any] = product_options(_OP, groups, precision, data) | {"transposed": True}
     params: dict[str, Any] = {
         "transpose_kernel": bool(transpose_kernel),
         "implementation": implementation,

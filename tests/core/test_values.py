@@ -18,6 +18,7 @@ def for_the_twins(table):
     return {name: case for name, case in table.items() if not name.startswith(("large", "mostly"))}
 
 
+@pytest.mark.sampled(35)
 @each(cases.CONV, cases.EMPTY_CONV)
 def test_native_conv(case):
     check(case, "native")

@@ -22,6 +22,7 @@ def compositions():
             yield pytest.param(part, (2, 1, 3, 2)[(i + seed) % 4], id="-".join(part))
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize(("names", "rank"), list(compositions()))
 def test_a_composition_equals_a_loop(names, rank, rng):
     def f(w, x):

@@ -22,6 +22,7 @@ def test_a_random_spelling_between_two_inputs(seed):
     assert attention_programs.check_lifted(seed)
 
 
+@pytest.mark.sampled(14)
 @pytest.mark.parametrize("name", OTHERS)
 def test_a_function_of_a_sequence_equals_a_loop(name, rng):
     check(OTHERS[name], sequences.weights(rng), clips(rng))

@@ -151,6 +151,6 @@ def test_what_varies_along_a_named_axis_is_not_folded():
 
 def test_a_precision_that_names_an_algorithm_is_kept():
     def f(x):
-        return jnp.dot(x.reshape(-1, 16), KERNEL[0, 0], precision="BF16_BF16_F32") * VECTOR + 1
+        return jnp.dot(x.reshape(-1, 16), KERNEL[0, 0], precision="BF16_BF16_F32_X3") * VECTOR + 1
 
     assert not frozen(f, X, scaled=1e-6)

@@ -197,6 +197,30 @@ def test_counts_and_maxima_are_those_of_plain_jax(dtype):
     ]
 
 
+def test_a_root_of_what_rounds_to_zero_stays_finite():
+    def f(z, small):
+        ratio = z * (1 / z.max(-1, keepdims=True))
+        return jnp.sqrt(1 - ratio).sum(-1), jnp.sqrt(1 - jax.lax.erfc(small)).sum(-1)
+
+    z = np.abs(normal(256, 128))
+    found, calls = counted(fast(f), z.astype(F16), (z / 1e5).astype(BF16))
+    assert calls["fused_loop"] and all(np.isfinite(np.float32(y)).all() for y in found)
+
+
+@narrow_types
+def test_a_cast_in_a_custom_gradient_rounds(dtype):
+    identity = jax.custom_vjp(lambda x, scale: x)
+    identity.defvjp(
+        lambda x, scale: (x, scale), lambda scale, g: ((g.astype(dtype) * scale).astype(F32), None)
+    )
+
+    def f(g, scale):
+        (gradient,) = jax.vjp(lambda x: identity(x, scale), g)[1](g)
+        return gradient, gradient.sum(0)
+
+    assert check(f, np.full((256, 128), 1.0001, np.float32), np.ones(128, dtype))["fused_loop"]
+
+
 def test_attention_to_the_largest_scores_keeps_as_many_keys():
     def f(q, k, v):
         scores = jnp.einsum("btd,bsd->bts", q, k) / 3

@@ -202,6 +202,7 @@ def test_rough_functions_err_far_less_than_bfloat16_rounds():
                 expected = ORACLES[exact][1](x.astype(float)).astype(np.float32)
             np.testing.assert_allclose(found, expected, 2**-8 / 8, 1e-37, err_msg=exact.name)
             assert found[0, 0, 0] == expected[0, 0, 0]
+            assert exact is Operation.EXP or np.nanmax(np.abs(found[x >= 0])) <= 1
 
 
 @pytest.mark.parametrize("dtype", ROUNDINGS)

@@ -67,7 +67,8 @@ template <bool kRough = false>
 JAXOPS_INLINE Floats erfc(Floats x) {
   const Floats t = 2.0f / (min(splat(10.0f), abs(x)) + 2.0f);
   const Floats scaled =
-      kRough ? polynomial(t, -0.168517244f, 0.466164704f, 0.112758307f, 0.309628722f, 0.280051812f)
+      kRough ? polynomial(t, -0.0572693915f, -0.0116476491f, 0.306383062f, 0.187463216f,
+                          0.293780697f, 0.281264495f)
              : polynomial(t, -0.0601087064f, 0.289446115f, -0.496829569f, 0.288515151f,
                           -0.0333990194f, 0.205360427f, 0.242479384f, 0.282453835f, 0.282082349f);
   const Floats tail = exp<kRough>(-(x * x)) * (t * scaled);

@@ -216,7 +216,7 @@ class Expressions:
         inputs = list(filter(None, moved))
         if len(inputs) < len(values):
             return None
-        is_skipped = self._rounds and rounding.is_incidental_cast(self._function, equation)
+        is_skipped = self._rounds and rounding.casts_a_cotangent(self._function, equation)
         node, (result,) = (
             inputs[0] if is_skipped else self._step(equation, inputs),
             equation.outvars,

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jaxops._core.checks import NARROW_TYPES
 from jaxops._framework.factory import DECLARATIONS
 from jaxops._graph import moves
-from jaxops._graph.atoms import is_backward, is_static, variables
+from jaxops._graph.atoms import is_static, variables
 from jaxops._graph.function import Function
 from jaxops._jax.core import JaxprEqn, Var, type_of
 from jaxops.dropin.fusion import elementwise
 from jaxops.dropin.fusion.nodes import Node
 
-_STEPWISE = "floor", "ceil", "round", "sign"
+# These jump, or turn to NaN at the edge of their domain.
+_ABRUPT = "floor ceil round sign sqrt rsqrt log log1p pow acos asin acosh atanh erf_inv".split()  # noqa: SIM905
 # No two ways to compute these round alike.
 _SUMS = "dot_general", "conv_general_dilated", "reduce_sum"
 
@@ -28,14 +29,14 @@ def _decides(equation: JaxprEqn) -> bool:
     """Whether the last bit of an operand can change the result by far more than a rounding."""
     results = (type_of(v).dtype for v in equation.outvars if is_static(v))
     is_discrete = any(not jnp.issubdtype(dtype, jnp.inexact) for dtype in results)
-    return is_discrete or equation.primitive.name in _STEPWISE
+    return is_discrete or equation.primitive.name in _ABRUPT
 
 
 def compared(function: Function) -> set[Var]:
     """The 16-bit values that a comparison or the like depends on, back to the last sum.
 
-    They are rounded as in XLA, so that counts and masks are the same, and a maximum equals one of
-    its row's values wherever each is computed.
+    They are rounded as in XLA, so that counts and masks are the same, a maximum equals one of its
+    row's values wherever each is computed, and `sqrt(1 - x)` stays finite.
     """
     found = set[Var]()
     for equation in reversed(function.equations):
@@ -71,13 +72,9 @@ def may_be_stored(function: Function, variable: Var, node: Node) -> bool:
     )
 
 
-def is_incidental_cast(function: Function, equation: JaxprEqn) -> bool:
-    """Whether it is a cast that `grad` wrote, on the way to more 16-bit arithmetic. It is then a
-    step like any other, while a cast that the user wrote always rounds.
-    """
-    if equation.primitive.name != "convert_element_type" or not is_backward(equation):
+def casts_a_cotangent(function: Function, equation: JaxprEqn) -> bool:
+    """Whether it only narrows a term of a sum that `grad` wrote. That sum is rounded instead."""
+    if equation.primitive.name != "convert_element_type" or not is_narrow(equation.outvars[0]):
         return False
     steps = _steps_after(function, equation.outvars[0])
-    return is_narrow(equation.outvars[0]) and all(
-        step and step.primitive.name in ("add_any", "mul") for step in steps
-    )
+    return all(step and step.primitive.name == "add_any" for step in steps)

@@ -61,7 +61,7 @@ def _is_cast(equation: JaxprEqn | None) -> bool:
     )
 
 
-class _Source(NamedTuple):
+class _Factor(NamedTuple):
     """An array, and the moves that lead from it to an operand."""
 
     atom: Atom
@@ -71,18 +71,18 @@ class _Source(NamedTuple):
     def dtype(self) -> np.dtype:
         return type_of(self.atom).dtype
 
-    def before_moves(self, function: Function) -> "_Source":
+    def before_moves(self, function: Function) -> "_Factor":
         maker = function.producer_of(self.atom)
         # A cast that only drops a weak type would fix the type of what is moved.
         if not maker or not _only_moves(maker):
             return self
         kept = () if maker.primitive.name == "convert_element_type" else (maker,)
-        return _Source(maker.invars[0], (*kept, *self.moves)).before_moves(function)
+        return _Factor(maker.invars[0], (*kept, *self.moves)).before_moves(function)
 
-    def before_cast(self, function: Function) -> "_Source | None":
+    def before_cast(self, function: Function) -> "_Factor | None":
         moved = self.before_moves(function)
         cast = function.producer_of(moved.atom)
-        return _Source(cast.invars[0], moved.moves) if cast and _is_cast(cast) else None
+        return _Factor(cast.invars[0], moved.moves) if cast and _is_cast(cast) else None
 
 
 def _like(atom: Atom, dtype: np.dtype) -> Var:
@@ -98,15 +98,15 @@ def _moved(atom: Atom, steps: Sequence[JaxprEqn], equations: list[JaxprEqn]) -> 
     return atom
 
 
-def _factors(match: Match) -> tuple[list[_Source], str]:
+def _factors(match: Match) -> tuple[list[_Factor], str]:
     """Where to read the two factors, and the type to which the float32 ones are then rounded."""
-    function, sources = match.function, [_Source(atom) for atom in match.equation.invars[:2]]
+    function, sources = match.function, [_Factor(atom) for atom in match.equation.invars[:2]]
     sources = [s.before_cast(function) or s if s.dtype == np.float32 else s for s in sources]
     dtype = sources[0].dtype
     if dtype not in NARROW_TYPES or sources[1].dtype != dtype:
         return sources, ""
 
-    def uncast(source: _Source) -> _Source:
+    def uncast(source: _Factor) -> _Factor:
         """Only a parameter or the like is in memory anyway. A loop writes the others narrow."""
         wide = source.before_cast(function)
         return (
@@ -144,9 +144,8 @@ def join_casts(match: Match) -> Replacement | None:
     geometry = params.get("geometry")
     if params["implementation"] == "xla" or not is_static(*arrays_of(equation)):
         return None
-    if type_of(match.result).dtype not in WIDENING_TYPES or (
-        geometry and geometry.casts != NO_CASTS
-    ):
+    joined = geometry.casts if geometry else params["casts"]
+    if type_of(match.result).dtype not in WIDENING_TYPES or joined != NO_CASTS:
         return None
     (sources, rounded), after = _factors(match), _result_cast(match)
     if not after and [source.atom for source in sources] == [*equation.invars[:2]]:

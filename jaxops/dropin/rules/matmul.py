@@ -113,7 +113,7 @@ def matmul(match: Match) -> Replacement:
         except Declined as declined:
             reason = declined
             continue
-        cost_model.check_batched_product(math.prod(sizes[3:]), *sizes[:3], is_narrow)
+        cost_model.check_batched_product(math.prod(sizes[3:]), *sizes[:3], narrow=is_narrow)
         left, right, result = (atom for atom, _ in arrays)
         how = {"labels": labels, "sizes": tuple(sizes), "shape": type_of(result).shape}
         how["dtype"] = type_of(result).dtype
