@@ -3,6 +3,7 @@ into the kernels, which convert as they pack.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -50,15 +51,14 @@ def _only_moves(equation: JaxprEqn) -> bool:
     return equation.primitive.name == "rev" or moves.permutation_of(equation) is not None
 
 
-def _is_cast(equation: JaxprEqn | None) -> bool:
-    if not equation or equation.primitive.name != "convert_element_type":
-        return False
-    before, after = (type_of(atom).dtype for atom in arrays_of(equation))
-    return (
-        before != after
-        and np.dtype(np.float32) in (before, after)
-        and {before, after} <= {*WIDENING_TYPES}
-    )
+def _converts(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "convert_element_type"
+
+
+def _is_cast(equation: JaxprEqn) -> bool:
+    """Between float32 and a 16-bit float, either way."""
+    types = {type_of(atom).dtype for atom in arrays_of(equation)} if _converts(equation) else set()
+    return any(types == {narrow, np.dtype(np.float32)} for narrow in NARROW_TYPES)
 
 
 class _Factor(NamedTuple):
@@ -73,10 +73,10 @@ class _Factor(NamedTuple):
 
     def before_moves(self, function: Function) -> "_Factor":
         maker = function.producer_of(self.atom)
-        # A cast that only drops a weak type would fix the type of what is moved.
         if not maker or not _only_moves(maker):
             return self
-        kept = () if maker.primitive.name == "convert_element_type" else (maker,)
+        # A cast that only drops a weak type would fix the type of what is moved.
+        kept = () if _converts(maker) else (maker,)
         return _Factor(maker.invars[0], (*kept, *self.moves)).before_moves(function)
 
     def before_cast(self, function: Function) -> "_Factor | None":
@@ -109,9 +109,8 @@ def _factors(match: Match) -> tuple[list[_Factor], str]:
     def uncast(source: _Factor) -> _Factor:
         """Only a parameter or the like is in memory anyway. A loop writes the others narrow."""
         wide = source.before_cast(function)
-        return (
-            wide if wide and not function.producer_of(wide.before_moves(function).atom) else source
-        )
+        is_input = wide and not function.producer_of(wide.before_moves(function).atom)
+        return wide if wide and is_input else source
 
     sources = list(map(uncast, sources))
     return sources, "" if all(source.dtype == dtype for source in sources) else dtype.name
@@ -119,23 +118,16 @@ def _factors(match: Match) -> tuple[list[_Factor], str]:
 
 def _result_cast(match: Match) -> list[JaxprEqn]:
     """The moves after the result and then its cast, if the kernel should write that type."""
-    steps = []
-    for user in match.function.sole_users(match.result):
-        if not _is_cast(user):
-            if not _only_moves(user) or user.primitive.name == "convert_element_type":
-                return []
-            steps.append(user)
-            continue
-        # XLA skips this rounding too. Other activations stay narrow, to take half the memory.
-        is_final = match.function.users_of(user.outvars[0]) == [None]
-        skips_rounding = is_final or match.equation.primitive in _KERNEL_GRADIENTS
-        dtype = type_of(match.result).dtype
-        return (
-            [*steps, user]
-            if dtype == np.float32 or (dtype == jnp.bfloat16 and skips_rounding)
-            else []
-        )
-    return []
+    users = list(match.function.sole_users(match.result))
+    steps = list(itertools.takewhile(lambda user: _only_moves(user) and not _converts(user), users))
+    if len(steps) == len(users) or not _is_cast(cast := users[len(steps)]):
+        return []
+    # XLA skips this rounding too. Other activations stay narrow, to take half the memory.
+    is_final = match.function.users_of(cast.outvars[0]) == [None]
+    may_widen = is_final or match.equation.primitive in _KERNEL_GRADIENTS
+    dtype = type_of(match.result).dtype
+    joins = dtype == np.float32 or (dtype == jnp.bfloat16 and may_widen)
+    return [*steps, cast] if joins else []
 
 
 @rule(Op((*_PRODUCTS, *_KERNEL_GRADIENTS)))

@@ -96,20 +96,11 @@ class IndirectionBuffer {
           if (column >= 0) {
             const T** const first = to;
             const int64_t first_pixel = line + column;
-            // Overlapping windows share one copy.
-            const int64_t apart = (source_.converts() ? std::min(step, span) : step) * width;
-            T* const start = source_.converts() ? edge : source_.wide();
-            for (int64_t at = source_.converts() ? 0 : first_pixel * width;
-                 to < end && column + span <= columns; column += step, at += apart) {
-              *to++ = start + at;
+            for (; to < end && column + span <= columns; column += step) {
+              *to++ = source_.wide() + (line + column) * width;
             }
-            if (const int64_t count = to - first; count && source_.converts()) {
-              pixel(first_pixel)
-                  .read(edge, span == 1 || step > span
-                                  ? StoredRows{span * width, count, step * width_, apart}
-                                  : StoredRows{(count - 1) * apart + span * width});
-              edge += (count - 1) * apart + span * width;
-            }
+            if (source_.converts() && to > first)
+              edge = widen(pixel(first_pixel), span, width, first, to - first, edge);
             if (to == end) break;
           }
           const int64_t first = not_negative(column), last = std::min(column + span, columns);
@@ -137,6 +128,19 @@ class IndirectionBuffer {
   }
 
  private:
+  // Copies `count` neighbouring segments to `edge`, and points `starts` there. Returns their end.
+  T* widen(Stored<T> from, int64_t span, int64_t width, const T** starts, int64_t count,
+           T* edge) const {
+    // Segments that overlap share one copy.
+    const int64_t step = subconv_.source_step[2], apart = std::min(step, span) * width;
+    const int64_t size = (count - 1) * apart + span * width;
+    const bool has_gaps = span == 1 || step > span;
+    from.read(edge,
+              has_gaps ? StoredRows{span * width, count, step * width_, apart} : StoredRows{size});
+    for (int64_t i = 0; i < count; ++i) starts[i] = edge + i * apart;
+    return edge + size;
+  }
+
   const Subconv& subconv_;
   Stored<T> source_;
   int64_t width_, widened_width_, pitch_, first_channel_ = 0;
