@@ -17,7 +17,8 @@ from benchmarks import stock
 from benchmarks.stock import training
 from jaxops import LoDTensor
 from tests.shipped.exactly import check, conv, counted, fast, normal
-from tests.support import cpu_settings, kernel_runs
+from tests.shipped.models import keras
+from tests.support import cpu_settings, enabled, kernel_runs
 from tests.whole_model.checks import in_float64
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
@@ -99,6 +100,31 @@ def test_a_model_errs_no_more_than_in_plain_jax(name, dtype):
     activation = "x".join(map(str, exact[0].shape[:-1]))
     assert not re.findall(rf"convert.*-> tensor<{activation}x\d+xf32>", ours.as_text())
     assert not re.findall(r"convert.*-> tensor<(3x3x|64x256|256x64)\w*f16", ours.as_text())
+
+
+def test_keras_mixed_policy_under_enable():
+    def gradients(dtype):
+        layers = (
+            keras.layers.Conv2D(32, 3, dtype=dtype),
+            keras.layers.BatchNormalization(dtype=dtype),
+        )
+        model = keras.Sequential(
+            [keras.Input(x.shape[1:]), *layers, keras.layers.ReLU(dtype=dtype)]
+        )
+        given = [normal(*v.shape) / 4 for v in model.trainable_variables]
+        state = [v.value for v in model.non_trainable_variables]
+
+        def loss(weights):
+            y, _ = model.stateless_call(weights, state, x, training=True)
+            return (y.astype(F32) ** 2).mean()
+
+        return jax.jit(jax.grad(loss))(given)
+
+    x = normal(4, 18, 18, 16)
+    with enabled():
+        found, calls = counted(gradients, "mixed_bfloat16")
+    assert calls["conv_kernel_grad"] and calls["fused_loop"]
+    assert error(found, gradients("float32")) < 2**-7
 
 
 def test_a_step_takes_far_less_memory():
