@@ -74,13 +74,13 @@ JAXOPS_INLINE void for_taps(const Spatial& size, const Box& box, Body&& body) {
 }
 
 // Runs `body(channel, vectors, lanes)` on blocks of a compile-time number of vectors, which
-// share the cost of walking a box. Only float32 has the wide ones, which are slow to compile.
+// share the cost of walking a box. The wide ones are slow to compile, so the rarer types lack them.
 template <typename S, typename Body>
 JAXOPS_INLINE void for_blocks(Range channels, Body&& body) {
   using T = Wide<S>;
   constexpr int kVectors = 4;
   int64_t channel = channels.begin;
-  if constexpr (std::is_same_v<S, float>) {
+  if constexpr (std::is_same_v<S, float> || std::is_same_v<S, BFloat16>) {
     for (; channel + kVectors * kLanes<T> <= channels.end; channel += kVectors * kLanes<T>) {
       body(channel, std::integral_constant<int, kVectors>(),
            std::integral_constant<int64_t, kLanes<T>>());

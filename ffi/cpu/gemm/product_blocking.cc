@@ -74,7 +74,9 @@ ProductBlocking::ProductBlocking(const ProductLayout& given, int64_t value_bytes
     return kRegisters > 16 || values * value_bytes_ > 8 * machine.caches.l2;
   };
   prefetches_left = prefetches(shape.rows * shape.depth);
-  prefetches_right = !layout.prepacked && prefetches(shape.depth * shape.columns);
+  // Converting fills the CPU's window of instructions, so it would otherwise wait for each load.
+  prefetches_right = !layout.prepacked &&
+                     (types.right != Storage::kWide || prefetches(shape.depth * shape.columns));
 
   columns = Split::at_most(shape.columns, block / count_steps(deepest, types.paired), panel);
   const int64_t staged_rows = std::max<int64_t>(block / columns.largest(), kBandRows);
