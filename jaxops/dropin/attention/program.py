@@ -84,11 +84,9 @@ class Translation:
 
     def _as_compared(self, variable: Var, node: Node) -> Node:
         """Every loop computes all of its scores' steps afresh, so no others need rounding."""
-        return (
-            self.nodes.rounded(node, type_of(variable).dtype)
-            if variable in self._compared
-            else node
-        )
+        if variable not in self._compared:
+            return node
+        return self.nodes.rounded(node, type_of(variable).dtype)
 
     def _step(self, equation: JaxprEqn, inputs: list[Node]) -> Node:
         if move_of(equation) is not None:

@@ -81,12 +81,8 @@ def _onwards(equation: JaxprEqn) -> View | None:
     """From the operand's index to the result's, for a sum, a widening, or a move that repeats
     nothing.
     """
-    if moves.widens(equation):
-        return (
-            views.identity(type_of(equation.outvars[0]).size)
-            if is_static(*equation.outvars)
-            else None
-        )
+    if moves.widens(equation) and is_static(*equation.outvars):
+        return views.identity(type_of(equation.outvars[0]).size)
     if equation.primitive.name != "reduce_sum":
         view = moves.permutation_of(equation)
         return None if view is None else views.inverse(view)
@@ -217,10 +213,8 @@ class Expressions:
         if len(inputs) < len(values):
             return None
         is_skipped = self._rounds and rounding.casts_a_cotangent(self._function, equation)
-        node, (result,) = (
-            inputs[0] if is_skipped else self._step(equation, inputs),
-            equation.outvars,
-        )
+        node = inputs[0] if is_skipped else self._step(equation, inputs)
+        (result,) = equation.outvars
         if self._rounds and rounding.is_narrow(result):
             is_compared = result in self._function.analysis(rounding.compared)
             if is_compared or rounding.may_be_stored(self._function, result, node):

@@ -126,10 +126,9 @@ def _call(
         aval = type_of(buffer.variable)
         written = "float32" if buffer.is_sum or aval.dtype == bool else aval.dtype.name
         # The kernel rounds what it stores, so a step that only does that is left out.
-        is_rounding = buffer.node in loop.body.steps and buffer.node.operation == ROUNDINGS.get(
-            written
-        )
-        node = buffer.node.inputs[0] if is_rounding else buffer.node
+        node = buffer.node
+        if node in loop.body.steps and node.operation == ROUNDINGS.get(written):
+            (node,) = node.inputs
         result = results.setdefault((node, buffer.view * buffer.is_sum, written), len(results))
         by_segment = buffer.segments and buffer.segments.by_segment(buffer.view)
         outputs.append(

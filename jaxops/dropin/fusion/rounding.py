@@ -67,9 +67,8 @@ def may_be_stored(function: Function, variable: Var, node: Node) -> bool:
     see the same value. One that comes from a single array is always computed again.
     """
     steps = list(_steps_after(function, variable))
-    return any(map(_needs_stored_value, steps)) or (
-        len(steps) > 1 and len(node.some_full_reads) > 1
-    )
+    is_worth_storing = len(steps) > 1 and len(node.some_full_reads) > 1
+    return is_worth_storing or any(map(_needs_stored_value, steps))
 
 
 def casts_a_cotangent(function: Function, equation: JaxprEqn) -> bool:
