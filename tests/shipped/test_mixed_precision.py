@@ -16,9 +16,9 @@ import jaxops
 from benchmarks import stock
 from benchmarks.stock import training
 from jaxops import LoDTensor
-from tests.shipped.exactly import check, conv, counted, fast, normal
+from tests.shipped.exactly import assert_same, check, conv, counted, fast, normal
 from tests.shipped.models import keras
-from tests.support import cpu_settings, enabled, kernel_runs
+from tests.support import cpu_settings, enabled, kernel_runs, pair_settings
 from tests.whole_model.checks import in_float64
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
@@ -90,7 +90,7 @@ def test_a_model_errs_no_more_than_in_plain_jax(name, dtype):
     step, arguments, exact = problem(name)
     plain, ours = jax.jit(step(dtype))(*arguments), fast(step(dtype)).lower(*arguments)
     compiled = ours.compile()
-    for settings in ({}, {"kernel": "pairs", "instruction_set": "portable"}):
+    for settings in ({}, *pair_settings()[:1]):
         with cpu_settings(**settings):
             found, calls = counted(compiled, *arguments)
         assert set(calls) >= MODELS[name][2]
@@ -148,7 +148,9 @@ def test_a_frozen_model(name):
 
 def test_a_frozen_dense_layer_in_pairs():
     x, kernel = normal(70, 131).astype(BF16), normal(131, 50, seed=1).astype(BF16)
-    with cpu_settings(kernel="pairs", instruction_set="portable"), kernel_runs() as runs:
+    if not (choices := pair_settings()):
+        pytest.skip("this CPU lacks the instruction, and no library with a stand-in was built")
+    with cpu_settings(**choices[0]), kernel_runs() as runs:
         found = jax.device_get(jaxops.freeze(lambda x: x @ kernel)(x))
     assert runs["jaxops_packed_conv", "pairs"] == 1
     np.testing.assert_allclose(np.float64(found), np.float64(x) @ np.float64(kernel), 2**-8, 1e-4)
@@ -253,8 +255,11 @@ def test_attention_to_the_largest_scores_keeps_as_many_keys():
         best = jax.lax.top_k(scores, 1)[0]
         return jax.nn.softmax(jnp.where(scores >= best, scores, -jnp.inf)) @ v
 
-    whole = (np.round(8 * normal(4, 128, 16, seed=i)).astype(BF16) for i in range(3))
-    assert check(f, *whole, scaled=2**-7)["score_loop"]
+    whole = [jnp.asarray(np.round(8 * normal(4, 128, 16, seed=i)), BF16) for i in range(3)]
+    found, calls = counted(fast(f), *whole)
+    # Against each step on its own: under `jit`, later XLA rounds the quotient another way.
+    assert_same(found, f(*whole), scaled=2**-7)
+    assert calls["score_loop"]
 
 
 def test_hidden_rows_and_long_sums():
