@@ -11,6 +11,7 @@ from jaxops.diagnostics.explain import explain
 from jaxops.diagnostics.profile import profile
 from jaxops.dropin.accelerate import accelerate, disable, enable
 from jaxops.dropin.freeze import freeze
+from jaxops.dropin.save import load, save
 from jaxops.lod import LoDTensor
 from jaxops.ops.activation import elu, gelu, gelu_tanh, hard_swish, relu, sigmoid, silu, tanh
 from jaxops.ops.attention import attention
@@ -54,6 +55,7 @@ __all__ = [
     "hard_swish",
     "lax",
     "layer_norm",
+    "load",
     "lrn",
     "max_pool",
     "native_calls",
@@ -62,6 +64,7 @@ __all__ = [
     "ragged",
     "relu",
     "resize",
+    "save",
     "sigmoid",
     "silu",
     "softmax",

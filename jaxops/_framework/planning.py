@@ -12,6 +12,20 @@ from jaxops._framework.declaration import Declaration
 from jaxops._jax.core import Shaped
 
 
+def as_call(
+    declaration: Declaration,
+    operands: Sequence[Any],
+    results: Sequence[Any],
+    params: Mapping[str, Any],
+) -> tuple[Any, ...]:
+    """The operands' and results' types, and the attributes, as a native module takes them."""
+    attributes = ffi_attributes(declaration, params)
+    return (
+        *([(aval.dtype.name, aval.shape) for aval in avals] for avals in (operands, results)),
+        {name: np.asarray(value).tolist() for name, value in attributes.items()},
+    )
+
+
 def plan(
     declaration: Declaration,
     platform: str,
@@ -21,11 +35,9 @@ def plan(
 ) -> dict[str, Any]:
     module = native.BACKENDS[platform].module
     assert module is not None
-    attributes = ffi_attributes(declaration, params)
     return module.plan(
         declaration.target,
-        *([(aval.dtype.name, aval.shape) for aval in avals] for avals in (operands, results)),
-        {name: np.asarray(value).tolist() for name, value in attributes.items()},
+        *as_call(declaration, operands, results, params),
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
     )
 

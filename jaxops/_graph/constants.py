@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -64,6 +65,11 @@ class Constants:
         """As XLA would compute it."""
         return self._computed(atom, evaluation.exactly, self._kept)
 
+    def as_weight(self, atom: Atom) -> Any:
+        """Its value, or if it is a weight already, that very object."""
+        weights = self._function.weights
+        return weights[atom] if isinstance(atom, Var) and atom in weights else self.value(atom)
+
     def estimate(self, atom: Atom) -> np.ndarray | None:
         """Roughly its value, unless that would be slow to find."""
 
@@ -100,15 +106,18 @@ def _worth_folding(function: Function) -> tuple[set[Var], set[Var]]:
     return scalars, constants.from_weights - repeating - set(function.weights)
 
 
-def fold_constants(function: Function) -> Function:
-    """What follows from the weights becomes weights, and cheap scalars become literals."""
+def fold_constants(function: Function, only: Callable[[Var], bool] = bool) -> Function:
+    """What follows from the weights becomes weights, and cheap scalars become literals.
+
+    An array that fails `only` is still computed.
+    """
     (scalars, arrays), value = _worth_folding(function), function.analysis(Constants).value
     names: dict[Var, Atom] = {}
 
     def new_name(variable: Var) -> Atom:
         if variable in scalars:
             return Literal(value(variable)[()], variable.aval)
-        if variable in arrays:
+        if variable in arrays and only(variable):
             function.weights[weight := Var(variable.aval)] = value(variable)
             return weight
         return variable

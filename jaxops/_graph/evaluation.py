@@ -99,6 +99,8 @@ def roughly(equation: JaxprEqn, operands: Sequence[np.ndarray]) -> list[np.ndarr
 def _flushed(x: np.ndarray) -> np.ndarray:
     """XLA's arithmetic on the CPU takes subnormal numbers for zeros, and makes none."""
     tiny = np.finfo(x.dtype).tiny
+    if np.abs(x).min(initial=np.inf) >= tiny:  # the usual case, and quicker to find
+        return x
     subnormal = (x > -tiny) & (x < tiny) & (x != 0)
     return np.where(subnormal, np.copysign(np.zeros_like(x), x), x) if subnormal.any() else x
 

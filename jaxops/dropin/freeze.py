@@ -3,20 +3,25 @@
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
+import cloudpickle
 import jax
 
 from jaxops._graph.tagging import tagged
-from jaxops._jax.core import Tracer, jaxpr_as_fun
 from jaxops._jax.tracing import is_eager, jit_settings
 from jaxops.dropin import lowering
-from jaxops.dropin.freezing.program import FrozenProgram, frozen_p
+from jaxops.dropin.freezing import arguments
+from jaxops.dropin.freezing.arguments import StaticArguments, inputs_among, kind_of, signature_of
+from jaxops.dropin.freezing.program import FrozenProgram, Trace, frozen_p
+from jaxops.dropin.freezing.stages import Lowered
 from jaxops.dropin.freezing.store import Store
 from jaxops.dropin.isolation import updates
 from jaxops.dropin.isolation.objects import Opaque
 from jaxops.dropin.isolation.snapshot import Snapshot, owned
+
+PRECISIONS = "float32", "bfloat16"
 
 _is_thawed = contextvars.ContextVar("is_thawed", default=False)
 
@@ -31,76 +36,95 @@ def thawed() -> Iterator[None]:
         _is_thawed.reset(token)
 
 
-def _is_static(leaf: Any) -> bool:
-    return isinstance(leaf, bool | str)
+class Model(Protocol):
+    def trace(self, structure: Any, kinds: Sequence[Any]) -> tuple[Trace, Any]:
+        """Also gives the results' structure. `kinds` has `kind_of` each of the arguments' leaves."""
 
 
-def _signature(leaf: Any) -> Hashable:
-    """It decides an array's type, and is quicker to find. A decoder's cache has many arrays."""
-    if isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer):
-        return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False), leaf.sharding
-    return _kind(leaf)
+class _PythonModel:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """pickle alone cannot take a lambda or a closure, and most models have some."""
+        return _unpickled, (cloudpickle.dumps(self._snapshot),)
 
-def _kind(leaf: Any) -> Any:
-    try:
-        return leaf if _is_static(leaf) else jax.typeof(leaf)
-    except TypeError as error:
-        raise TypeError(
-            f"freeze: an argument is not an array, a number, a bool or a string ({error}); "
-            "close over it, or use functools.partial."
-        ) from None
-
-
-class Frozen(Opaque):
-    """What `freeze` gives."""
-
-    def __init__(self, f: Callable[..., Any]) -> None:
-        self._snapshot, self._store = Snapshot(f).detached(owned), Store()
-        self._lock = threading.RLock()
-        self._programs: dict[Hashable, tuple[FrozenProgram, Any]] = {}
-        self._by_signature: dict[Hashable, tuple[FrozenProgram, Any]] = {}
-
-    def _trace(self, structure: Any, kinds: tuple[Any, ...]) -> tuple[FrozenProgram, Any]:
-        """`kinds` has each leaf's type, or the leaf itself if it is static."""
-
+    def trace(self, structure: Any, kinds: Sequence[Any]) -> tuple[Trace, Any]:
         def call(f: Callable[..., Any], *arrays: jax.Array) -> Any:
-            traced = iter(arrays)
-            args, kwargs = structure.unflatten(k if _is_static(k) else next(traced) for k in kinds)
+            args, kwargs = arguments.rebuilt(structure, kinds, arrays)
             return f(*args, **kwargs)
 
         with tagged(True):
-            traced = updates.trace(self._snapshot, call, [k for k in kinds if not _is_static(k)])
+            traced = updates.trace(self._snapshot, call, inputs_among(kinds))
         if traced.update:
             raise TypeError(
                 f"freeze: f {traced.update}, but a frozen model cannot change. Build it and put it "
                 "in evaluation mode before freeze: model.eval() in NNX, training=False in Keras. "
                 "For state that must change, pass it as an argument and return its new value."
             )
-        return FrozenProgram(traced.jaxpr, self._store), traced.structure
+        return Trace(traced.jaxpr.jaxpr, traced.jaxpr.consts), traced.structure
+
+
+def _unpickled(snapshot: bytes) -> _PythonModel:
+    return _PythonModel(cloudpickle.loads(snapshot))
+
+
+class Frozen(Opaque):
+    """What `freeze` and `load` give."""
+
+    def __init__(self, model: Model, precision: str, statics: StaticArguments) -> None:
+        lowering.install()
+        self.model, self.precision, self.statics = model, precision, statics
+        self._store, self._lock = Store(), threading.RLock()
+        self._programs: dict[Hashable, tuple[FrozenProgram, Any]] = {}
+        self._by_signature: dict[Hashable, tuple[FrozenProgram, Any]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without what is packed or compiled, since another process may be on another CPU."""
+        return Frozen, (self.model, self.precision, self.statics)
 
     def _program(self, structure: Any, leaves: list[Any]) -> tuple[FrozenProgram, Any]:
-        key = structure, tuple(map(_kind, leaves)), jit_settings()
+        key = structure, tuple(map(kind_of, leaves)), jit_settings()
         with self._lock:
             if key not in self._programs:
-                self._programs[key] = self._trace(*key[:2])
+                trace, result_structure = self.model.trace(*key[:2])
+                program = FrozenProgram(trace, self._store, self.precision == "bfloat16")
+                self._programs[key] = program, result_structure
             return self._programs[key]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        inputs = (leaf for leaf in leaves if not _is_static(leaf))
+        leaves, structure = self.statics.flatten(args, kwargs)
+        inputs = inputs_among(leaves)
         if _is_thawed.get():
-            program, result_structure = self._trace(structure, tuple(map(_kind, leaves)))
-            return result_structure.unflatten(jaxpr_as_fun(program.traced)(*inputs))
-        key = structure, tuple(map(_signature, leaves)), jit_settings()
+            trace, result_structure = self.model.trace(structure, tuple(map(kind_of, leaves)))
+            return result_structure.unflatten(trace.as_callable()(*trace.arrays(), *inputs))
+        key = structure, tuple(map(signature_of, leaves)), jit_settings()
         if (found := self._by_signature.get(key)) is None:
             found = self._by_signature[key] = self._program(structure, leaves)
         program, result_structure = found
         results = program.run(*inputs) if is_eager() else frozen_p.bind(*inputs, program=program)
         return result_structure.unflatten(results)
 
+    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+        """As a jitted function's. A `jax.ShapeDtypeStruct` may stand for an array."""
+        leaves, structure = self.statics.flatten(args, kwargs)
+        (program, result_structure), inputs = self._program(structure, leaves), inputs_among(leaves)
+        variant, kinds = program.variant_for(inputs), list(map(kind_of, leaves))
+        lowered = variant.jitted.lower(*variant.weights, *inputs)
+        return Lowered(lowered, variant.weights, structure, kinds, result_structure)
 
-def freeze(f: Callable[..., Any]) -> Callable[..., Any]:
+    def warm_up(self, *args: Any, **kwargs: Any) -> None:
+        """Packs and compiles for such arguments, so that the first call with them is quick."""
+        self.lower(*args, **kwargs).compile()
+
+
+def freeze(
+    f: Callable[..., Any],
+    *,
+    precision: str = "float32",
+    static_argnums: int | Sequence[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+) -> Frozen:
     """`f` for inference, with the weights that it closes over folded and packed once.
 
     `f` is a function or a module in evaluation mode. It is copied now, so later changes
@@ -111,8 +135,15 @@ def freeze(f: Callable[..., Any]) -> Callable[..., Any]:
     >>> serve = freeze(lambda x: jax.nn.relu(jax.lax.conv(x, kernel, (1,), "VALID") / 2 - 1))
     >>> serve(jax.numpy.ones((1, 4, 6)))[0, 0].tolist()
     [5.0, 5.0, 5.0, 5.0]
+
+    Args:
+      precision: "bfloat16" lets a CPU with that arithmetic round the weights and activations of
+        dense and convolutional layers, wherever that is faster. Sums and results stay float32.
+      static_argnums, static_argnames: further static arguments, as in `jax.jit`.
     """
     if not callable(f):
         raise TypeError(f"freeze: f is a {type(f).__name__}; pass a function or a module.")
-    lowering.install()
-    return Frozen(f)
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise ValueError(f"freeze: precision={precision!r} is unknown; use one of {PRECISIONS}.")
+    statics = StaticArguments.of(f, static_argnums, static_argnames)
+    return Frozen(_PythonModel(Snapshot(f).detached(owned)), precision, statics)

@@ -19,15 +19,20 @@ from jaxops.primitives.var_conv import var_conv_p
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    """A plain kernel's shape, and the algorithm that it is packed for. "" asks the planner."""
+    """A plain kernel's shape, and the algorithm that it is packed for. "" asks the planner.
+
+    Where the plain kernel is kept too, a call may run any other algorithm on that. It is kept for
+    all but "direct" and "pairs", and for "pairs" with `keeps_plain`.
+    """
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     groups: int
     algorithm: str = ""
+    keeps_plain: bool = False
 
     def attributes(self) -> dict[str, Any]:
-        shared = {"strides": self.strides, "groups": self.groups}
+        shared = {"strides": self.strides, "groups": self.groups, "keeps_plain": self.keeps_plain}
         return {"kernel_shape": self.shape, "algorithm": self.algorithm, **shared}
 
 
@@ -95,7 +100,7 @@ def _chain_attributes(stages: tuple[Stage, ...], gate: bool, sums: bool) -> dict
     for i, stage in enumerate(stages):
         own = of_conv(stage.geometry, stage.epilogue) | stage.packing.attributes()
         own["output_size"] = stage.geometry.output_size
-        unread = "bias", "residual", "channels_first"
+        unread = "bias", "residual", "channels_first", "rounded", "keeps_plain"
         attributes |= {f"{i}.{name}": value for name, value in own.items() if name not in unread}
     return attributes
 

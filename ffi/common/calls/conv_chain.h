@@ -78,6 +78,7 @@ struct ConvChainCall {
     for (const char* name : {"algorithm", "activation", "precision"}) {
       own.set(name, all.text(prefix + name));
     }
+    if (own.text("algorithm") == "pairs") own.set("rounded", std::string("bfloat16"));
     own.set("groups", all.integer(prefix + "groups", 1));
     own.set("alpha", all.number(prefix + "alpha"));
     return own;

@@ -11,15 +11,19 @@
 
 namespace jaxops {
 
-// All that a packed kernel's layout depends on. An empty algorithm asks the planner for one.
+// All that a packed kernel's layout depends on. An empty algorithm asks the planner for one, and
+// "plain" is packed for none.
 struct PackedKernel {
   std::string algorithm;
-  Shape shape;  // of the plain kernel, with its member axis
+  bool keeps_plain;  // beside pairs, as bfloat16
+  Shape shape;       // of the plain kernel, with its member axis
   int64_t groups;
   Spatial window{1, 1, 1}, strides{1, 1, 1};
 
   explicit PackedKernel(const Attributes& attributes)
-      : algorithm(attributes.text("algorithm")), groups(attributes.integer("groups", 1)) {
+      : algorithm(attributes.text("algorithm")),
+        keeps_plain(attributes.has("keeps_plain") && attributes.flag("keeps_plain")),
+        groups(attributes.integer("groups", 1)) {
     const Shape& given = attributes.integers("strides", -1, 1);
     const int64_t rank = given.rank();
     require(1 <= rank && rank <= 3, "strides=", given, " must have 1 to 3 entries");

@@ -99,7 +99,7 @@ constexpr bool kInterleavesPrefetch = kRows * kVectors > 12;
 constexpr int64_t kMaxLines = 256;
 
 // The commonest post-ops are inline, and the others are a call for each column of the tile.
-template <int kRows, int kVectors, typename T>
+template <bool kPaired, int kRows, int kVectors, typename T>
 JAXOPS_INLINE void store_with_post_ops(Vec<T> (&tile)[kRows][kVectors], const PostOps<T>& post_ops,
                                        int64_t row, int64_t column) {
   const Activation& activation = post_ops.activation;
@@ -135,14 +135,16 @@ JAXOPS_INLINE void store_with_post_ops(Vec<T> (&tile)[kRows][kVectors], const Po
     });
   }
   if (post_ops.residual) {
-    const T* const residual = post_ops.residual + first;
-    each([&](Vec<T>& sum, int64_t at) JAXOPS_LAMBDA { sum += load(residual + at); });
+    with_reader<kPaired>(post_ops.residual, [&](auto read) JAXOPS_LAMBDA {
+      each([&](Vec<T>& sum, int64_t at) JAXOPS_LAMBDA { sum += read(first + at, kLanes<T>); });
+    });
   }
   if (!is_plain) each([&](Vec<T>& sum, int64_t) JAXOPS_LAMBDA { sum = max(Vec<T>{}, sum); });
   if (activation.kind == Activation::kRelu6)
     each([&](Vec<T>& sum, int64_t) JAXOPS_LAMBDA { sum = min(splat(T(6)), sum); });
-  T* const target = post_ops.target + first;
-  each([&](Vec<T>& sum, int64_t at) JAXOPS_LAMBDA { store(target + at, sum); });
+  with_writer<kPaired>(post_ops.target, [&](auto write) JAXOPS_LAMBDA {
+    each([&](Vec<T>& sum, int64_t at) JAXOPS_LAMBDA { write(first + at, sum, kLanes<T>); });
+  });
 }
 
 // What the tiles of one panel share. `right` and `sums` start at its `column`.
@@ -178,12 +180,15 @@ JAXOPS_INLINE void multiply_tile(const PanelProduct<T, Left>& panel, int64_t row
   Vec<T> tile[kRows][kVectors];
   const PostOps<T>* const post_ops = panel.post_ops;
   const int64_t written_pitch = post_ops ? post_ops->pitch : panel.pitch;
-  const T* const written =
-      (post_ops ? post_ops->target + panel.column : panel.sums) + row * written_pitch;
+  const int64_t bytes = kPaired && post_ops ? post_ops->target.value_bytes() : sizeof(T);
+  const char* const written =
+      (post_ops ? static_cast<char*>(post_ops->target.data()) + panel.column * bytes
+                : reinterpret_cast<char*>(panel.sums)) +
+      row * written_pitch * bytes;
   unroll<kRows>([&](auto i) JAXOPS_LAMBDA {
     unroll<kVectors>([&](auto j) JAXOPS_LAMBDA {
       if (j * kVectorBytes % kCacheLine == 0)
-        __builtin_prefetch(written + i * written_pitch + j * kLanes<T>, 1);
+        __builtin_prefetch(written + (i * written_pitch + j * kLanes<T>)*bytes, 1);
       tile[i][j] = Vec<T>{};
     });
   });
@@ -230,7 +235,7 @@ JAXOPS_INLINE void multiply_tile(const PanelProduct<T, Left>& panel, int64_t row
     });
   }
   if constexpr (!std::is_same_v<Left, LeftColumns<T>>) {
-    if (post_ops) return store_with_post_ops(tile, *post_ops, row, panel.column);
+    if (post_ops) return store_with_post_ops<kPaired>(tile, *post_ops, row, panel.column);
   }
   T* const first = sums(0, 0);
   unroll<kRows>([&](auto i) JAXOPS_LAMBDA {
@@ -304,7 +309,7 @@ void multiply(const ProductShape& shape, const Left& left, const RightMatrix<T>&
               int64_t pitch, bool add, Prefetcher* prefetcher, const PostOps<T>* post_ops) {
   const int64_t steps = count_steps(shape.depth, right.paired);
   const PanelProduct<T, Left> panel{left, right, steps, sums, pitch, 0, add, prefetcher, post_ops};
-  if constexpr (std::is_same_v<Left, LeftMatrix<float>>) {
+  if constexpr (std::is_same_v<T, float> && !std::is_same_v<Left, LeftColumns<T>>) {
     if (right.paired) return multiply_panels<true>(panel, shape);
   }
   multiply_panels<false>(panel, shape);

@@ -64,7 +64,7 @@ template <typename T>
 struct RightMatrix {
   const T* data;
   int64_t panel_step, depth_step;
-  bool paired = false;  // k then counts steps, and the left operand must be a paired LeftMatrix
+  bool paired = false;  // k then counts steps, and the left operand holds pairs too
 
   static RightMatrix row_major(const T* data, int64_t pitch) { return {data, kPanel<T>, pitch}; }
 

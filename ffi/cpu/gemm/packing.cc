@@ -16,12 +16,6 @@ struct Widening {
   }
 };
 
-template <int... Index>
-JAXOPS_INLINE Vec<float> upper_halves(Vec<uint16_t> a, Vec<uint16_t> b,
-                                      std::integer_sequence<int, Index...>) {
-  return bit_cast<Vec<float>>(shuffle<(2 * Index + 1)...>(a, b));
-}
-
 // Each lane has two neighbours in a line of `size` values.
 template <typename S>
 struct PairingAlong {
@@ -34,12 +28,10 @@ struct PairingAlong {
     if constexpr (sizeof(S) == 2) {
       if (left >= 2 * kLanes<float>) return load(reinterpret_cast<const float*>(first));
     }
-    const auto rounded = [&](int64_t i) JAXOPS_LAMBDA {
-      const Vec<float> values = i < left ? read(first + i, left - i) : Vec<float>{};
-      return bit_cast<Vec<uint16_t>>(detail::round_upper_halves(values));
+    const auto values = [&](int64_t i) JAXOPS_LAMBDA {
+      return i < left ? read(first + i, left - i) : Vec<float>{};
     };
-    return upper_halves(rounded(0), rounded(kLanes<float>),
-                        std::make_integer_sequence<int, kLanes<uint16_t>>());
+    return round_to_pairs(values(0), values(kLanes<float>));
   }
 };
 

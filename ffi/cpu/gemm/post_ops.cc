@@ -13,28 +13,31 @@ void finish_column(const PostOps<T>& post_ops, int64_t row, int64_t column, int6
   if constexpr (!std::is_empty_v<Function>) function.alpha = T(post_ops.activation.alpha);
   const int64_t pitch = post_ops.pitch, first = row * pitch + column;
   const V bias = post_ops.bias ? load(post_ops.bias + column, lanes) : V{};
-  const T* const residual = post_ops.residual;
-  T* const target = post_ops.target;
+  constexpr bool kIsFloat = std::is_same_v<T, float>;
+  const Stored<T> residual = post_ops.residual;
   V sums[] = {a, b, c, d, e, f};
-  if constexpr (std::is_same_v<T, float>) {
-    if (rows == 6 && lanes == kLanes<T> && !residual) {
+  with_writer<kIsFloat>(post_ops.target, [&](auto write) JAXOPS_LAMBDA {
+    if (kIsFloat && rows == 6 && lanes == kLanes<T> && !residual) {
       return unroll<6>([&](auto i) JAXOPS_LAMBDA {
-        store(target + first + i * pitch, fast_value(function, sums[i] + bias));
+        write(first + i * pitch, fast_value(function, sums[i] + bias), kLanes<T>);
       });
     }
-  }
-  for (int64_t i = 0; i < rows; ++i, a = b, b = c, c = d, d = e, e = f) {
-    V sum = a + bias;
-    if (residual) sum += load(residual + first + i * pitch, lanes);
-    store(target + first + i * pitch, fast_value(function, sum), lanes);
-  }
+    for (int64_t i = 0; i < rows; ++i, a = b, b = c, c = d, d = e, e = f) {
+      V sum = a + bias;
+      if (residual) {
+        with_reader<kIsFloat>(
+            residual, [&](auto read) JAXOPS_LAMBDA { sum += read(first + i * pitch, lanes); });
+      }
+      write(first + i * pitch, fast_value(function, sum), lanes);
+    }
+  });
 }
 
 }  // namespace
 
 template <typename T>
-PostOps<T>::PostOps(T* target, int64_t pitch, int64_t columns, const T* bias, const T* residual,
-                    Activation activation)
+PostOps<T>::PostOps(Stored<T> target, int64_t pitch, int64_t columns, const T* bias,
+                    Stored<T> residual, Activation activation)
     : target(target),
       bias(bias),
       residual(residual),

@@ -27,8 +27,8 @@ class ProductItem {
         paired_(layout_.types.paired),
         left_pitch_(padded_pitch<T>(count_steps(chunks_.largest(), paired_))),
         pitch_(padded_pitch<T>(columns.size())),
-        writes_later_(operands.target.converts() || operands.residual.converts() ||
-                      layout_.target.column != 1),
+        writes_later_(!PostOps<T>::takes(operands.target, paired_) ||
+                      !PostOps<T>::takes(operands.residual, paired_) || layout_.target.column != 1),
         finished_(writes_later_ * bands_.largest(), pitch_) {}
 
   void run() {
@@ -72,11 +72,7 @@ class ProductItem {
     const T* const bias = operands_.bias ? operands_.bias + columns_.begin : nullptr;
     const Stored<T> residual = of(operands_.residual, rows);
     if (!writes_later_) {
-      return {of(operands_.target, rows).wide(),
-              layout_.target.row,
-              columns_.size(),
-              bias,
-              residual.wide(),
+      return {of(operands_.target, rows), layout_.target.row, columns_.size(), bias, residual,
               operands_.activation};
     }
     T* const band = finished_.data();
@@ -112,7 +108,7 @@ class ProductItem {
   LeftMatrix<T> left_block(Range rows, Range depth, T* buffer) const {
     const Strides& strides = layout_.left;
     const Stored<T> first = operands_.left + strides.at(rows.begin, depth.begin);
-    if (!blocking_.packs_left) return {first.wide(), strides.row, strides.column};
+    if (!blocking_.packs_left) return {first.wide(), strides.row >> paired_, strides.column};
     const bool transposed = strides.column != 1;
     return pack_rows(buffer, left_pitch_, first, transposed ? strides.column : strides.row,
                      rows.size(), depth.size(), transposed, paired_);
@@ -143,7 +139,7 @@ class ProductItem {
   const Split chunks_, bands_;
   const bool paired_;
   const int64_t left_pitch_, pitch_;
-  // The microkernels write only whole rows of the computed type, so others go through a band.
+  // The microkernels write only whole rows of some types, so others go through a band.
   const bool writes_later_;
   const ScratchBuffer<T> finished_;
   Prefetcher prefetcher_;

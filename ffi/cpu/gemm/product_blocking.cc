@@ -51,7 +51,10 @@ ProductBlocking::ProductBlocking(const ProductLayout& given, int64_t value_bytes
   packs_right =
       !layout.prepacked && (types.right != Storage::kWide || layout.right.column != 1 ||
                             !whole_vectors || (layout.right.row > 2 * panel && !streams_right));
-  packs_left = types.left != Storage::kWide ||
+  const bool lies_in_pairs = types.paired && types.left == Storage::kBFloat16 &&
+                             layout.count == 1 && layout.left.column == 1 &&
+                             (layout.left.row | shape.depth) % 2 == 0;
+  packs_left = (types.left != Storage::kWide && !lies_in_pairs) ||
                (layout.left.column != 1 && (shape.columns > 3 * panel || kByLane));
 
   // A block of the right matrix takes up to half of L2.
@@ -160,7 +163,8 @@ Work ProductBlocking::work() const {
   one.add(packing(layout.left),
           packs_left * double(columns.parts * shape.rows) * double(steps) / double(lanes));
   one.add(Cost::kPack, double((depth.parts - 1) * shape.rows) * vectors);
-  one.add(Cost::kCopy, (layout.types.target != Storage::kWide) * double(shape.rows) * vectors);
+  const bool writes_later = layout.types.target != Storage::kWide && !layout.types.paired;
+  one.add(Cost::kCopy, writes_later * double(shape.rows) * vectors);
   one.add(Cost::kPass, 1);
   Work all;
   all.add(one, double(layout.count));

@@ -1,6 +1,7 @@
 // The Python extension jaxops._cpu. It gives XLA an FFI handler for each op, and gives Python the
 // planner and the settings for tests.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/tuple.h>
 
 #include <algorithm>
@@ -135,6 +136,25 @@ nb::dict plan(const std::string& target, const PythonTensors& operands,
   return described;
 }
 
+template <typename... Traits>
+using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu, Traits...>;
+
+// Through XLA, each shape of kernel would first be compiled, which takes longer than packing it.
+void pack(const PythonTensors& operands, const PythonTensors& results,
+          const PythonAttributes& attributes, Bytes<nb::ro> kernel, Bytes<> packed) {
+  const auto settings = current_settings();
+  Call call = to_call(operands, results, attributes);
+  const Context context{Workers(), settings->kernel, settings->caches};
+  const Plan found = settings->library->ops.at("jaxops_pack_kernel")(call, context);
+  require(int64_t(kernel.size()) == call.operands[0].bytes() &&
+              int64_t(packed.size()) == call.results[0].bytes(),
+          "the buffers do not have the sizes of their types");
+  call.operands[0].data = const_cast<uint8_t*>(kernel.data());
+  call.results[0].data = packed.data();
+  const nb::gil_scoped_release unlocked;
+  found.run();
+}
+
 std::string environment(const char* name) {
   const char* value = std::getenv(name);
   return value ? value : "";
@@ -177,6 +197,9 @@ NB_MODULE(_cpu, module) {
   module.def("info", &info, "Library versions and the instruction set in use.");
   module.def("plan", &plan, "target"_a, "operands"_a, "results"_a, "attributes"_a, "threads"_a,
              "What a call would run. Operands and results are (type name, shape) pairs.");
+  module.def("pack", &pack, "operands"_a, "results"_a, "attributes"_a, "kernel"_a,
+             "packed"_a.noconvert(),
+             "Runs jaxops_pack_kernel on this thread, from one array's bytes into another's.");
   module.def(
       "runs", [] { return records().runs(); },
       "How many calls have finished, by (target, kernel).");
@@ -190,6 +213,7 @@ NB_MODULE(_cpu, module) {
   module.def("can_keep_memory", &can_keep_memory, "Whether malloc is glibc's.");
   module.def("trim_surplus", &trim_surplus, "needed"_a,
              "Gives free memory back, if there is clearly more of it than `needed` bytes.");
+  module.def("trim", &trim_free_memory, "Gives malloc's free memory back.");
   module.def("configure", &configure, "instruction_set"_a = "", "kernel"_a = "", "workers"_a = 0,
              "poison"_a = false, "caches"_a = std::vector<int64_t>(), "simulate"_a = false,
              "For tests, process-wide: forces an instruction set, a kernel wherever it can "

@@ -199,10 +199,13 @@ void trim_surplus(int64_t needed) {
   trim();
   peak_resident = resident_bytes();
 }
+
+void trim_free_memory() { malloc_trim(0); }
 #else
 bool can_keep_memory() { return false; }
 void set_keeping_memory(bool) {}
 void trim_surplus(int64_t) {}
+void trim_free_memory() {}
 #endif
 
 }  // namespace jaxops::cpu

@@ -22,4 +22,7 @@ void set_keeping_memory(bool keeping);
 // and of set_keeping_memory must not overlap.
 void trim_surplus(int64_t needed);
 
+// Gives all free memory back, from any thread.
+void trim_free_memory();
+
 }  // namespace jaxops::cpu

@@ -56,9 +56,11 @@ void sum_pixel(const RaggedWindow& window, const Image& image, const Spatial& at
     return start % along.stride == 0 ? start / along.stride : -1;
   };
   for_taps(window, image.output, reader, [&](int64_t tap, int64_t pixel) {
-    (columns + ((image.output_start + pixel) * channels * taps + tap))
-        .read(widened, {1, channels, taps, 1});
-    for (int64_t c = 0; c < channels; ++c) to[c] += widened[c];
+    const Stored<T> first = columns + ((image.output_start + pixel) * channels * taps + tap);
+    if (first.converts()) first.read(widened, {1, channels, taps, 1});
+    const T* const from = first.converts() ? widened : first.wide();
+    const int64_t step = first.converts() ? 1 : taps;
+    for (int64_t c = 0; c < channels; ++c) to[c] += from[c * step];
   });
 }
 

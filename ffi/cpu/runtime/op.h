@@ -41,6 +41,7 @@ struct Plan {
   bool takes_as_given = true;
   // The estimate's counts by kind, which the tool that fits the costs reads.
   std::vector<std::pair<const char*, double>> work = {};
+  double cycles = 0;  // a convolution's estimate, on one worker
 };
 
 using Planner = Plan (*)(const Call&, const Context&);

@@ -44,9 +44,12 @@ class PartialSums {
     if (parts_ == 1 && in_place_) return;
     workers.for_cost(0.3 * double(size_ * parts_)).for_ranges(size_, 1024, [&](Range range) {
       T* const total = (*this)[0] + range.begin;
-      if (parts_ > kFewParts) add_up_wide(range);
-      for (int64_t part = 1; part < parts_ && parts_ <= kFewParts; ++part)
-        accumulate(total, (*this)[part] + range.begin, range.size());
+      if (parts_ > kFewParts) {
+        add_up_wide(range);
+      } else {
+        for (int64_t part = 1; part < parts_; ++part)
+          accumulate(total, (*this)[part] + range.begin, range.size());
+      }
       if (!in_place_) (result_ + range.begin).write(total, {range.size()});
     });
   }

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "ffi/cpu/vector/simd.h"
+#include "ffi/cpu/vector/storage.h"
 
 namespace jaxops::cpu {
 
@@ -66,6 +66,28 @@ JAXOPS_INLINE Vec<float> multiply_add_pairs(Vec<float> sum, Vec<float> vector, F
 #else
   const auto words = bit_cast<std::array<uint32_t, sizeof factors / 4>>(factors);
   return stand_in_for_pairs(sum, bit_cast<Vec<uint32_t>>(vector), words[kLane]);
+#endif
+}
+
+// Rounds to bfloat16, on a CPU that multiplies pairs. AVX512-BF16 takes one instruction for that,
+// which flushes subnormals.
+JAXOPS_INLINE detail::Halves narrow_for_pairs(Vec<float> value) {
+#if JAXOPS_AVX512
+  detail::Halves halves;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(value));
+  return halves;
+#else
+  return detail::narrow(BFloat16{}, value);
+#endif
+}
+
+// The same for two vectors, whose values in order then make the pairs of one.
+JAXOPS_INLINE Vec<float> round_to_pairs(Vec<float> first, Vec<float> second) {
+#if JAXOPS_AVX512
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(first) : "v"(first), "v"(second));
+  return first;
+#else
+  return bit_cast<Vec<float>>(std::array{narrow_for_pairs(first), narrow_for_pairs(second)});
 #endif
 }
 

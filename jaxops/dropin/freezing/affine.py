@@ -14,10 +14,11 @@ from jaxops._graph import moves, views
 from jaxops._graph.atoms import is_static
 from jaxops._graph.constants import Constants
 from jaxops._graph.patterns import Op
-from jaxops._graph.rewriting import Match, Replacement, require, rule
+from jaxops._graph.rewriting import Match, Replacement, Rule, require, rule
 from jaxops._graph.views import View
 from jaxops._jax.core import JaxprEqn, Primitive, Var, type_of
 from jaxops.dropin.freezing import scaling
+from jaxops.dropin.freezing.store import Store
 from jaxops.dropin.rules import products
 from jaxops.primitives.conv import conv_p
 from jaxops.primitives.var_conv import var_conv_p
@@ -123,8 +124,7 @@ def _folded(
     return views.gather(sums, view, shape) + along(shift, axis, len(shape))
 
 
-@rule(Op((conv_p, var_conv_p, jax.lax.conv_general_dilated_p, jax.lax.dot_general_p)))
-def fold_scale_and_shift(match: Match) -> Replacement | None:
+def _fold(match: Match, store: Store) -> Replacement | None:
     channels, constants, sums = _channels(match), match.constants, type_of(match.result)
     if channels is None or (kernel := match.equation.invars[channels.operand]) not in constants:
         return None
@@ -146,7 +146,7 @@ def fold_scale_and_shift(match: Match) -> Replacement | None:
     require(is_wide, f"the scaled weights would be rounded to {dtype}")
     products.check_precision(match.equation)
     require(type_of(kernel).size > count, "it has one weight a channel, and a product may be -0")
-    scaling.check(constants.value(kernel), channels.kernel_axis, found.scale, found.samples[1])
+    scaling.check(store, match.function, kernel, channels.kernel_axis, found.scale, found.samples[1])
     return match.replace(
         _folded,
         *(match.function.add_weight(v.astype(dtype)) for v in (found.scale, found.samples[1])),
@@ -157,3 +157,11 @@ def fold_scale_and_shift(match: Match) -> Replacement | None:
         write=(found.view, type_of(found.end).shape, found.axis),
         **match.params,
     )
+
+
+def folding_with(store: Store) -> Rule:
+    @rule(Op((conv_p, var_conv_p, jax.lax.conv_general_dilated_p, jax.lax.dot_general_p)))
+    def fold_scale_and_shift(match: Match) -> Replacement | None:
+        return _fold(match, store)
+
+    return fold_scale_and_shift

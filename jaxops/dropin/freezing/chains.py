@@ -29,14 +29,12 @@ def _algorithm(equation: JaxprEqn | None) -> str | None:
     """If the equation can be a stage."""
     if equation is None or equation.primitive is not packed_conv_p:
         return None
-    if (
-        type_of(equation.outvars[0]).dtype != np.float32
-        or equation.params["geometry"].casts.rounded
-    ):
+    packing, is_rounded = equation.params["packing"], equation.params["geometry"].casts.rounded
+    if type_of(equation.outvars[0]).dtype != np.float32 or packing.keeps_plain:
         return None
-    packing = equation.params["packing"]
     fits = len(packing.strides) == 2 and math.prod(packing.shape) <= _LARGEST_KERNEL
-    return packing.algorithm if fits and packing.algorithm in ("direct", "depthwise") else None
+    by_lines = ("pairs",) if is_rounded else ("direct", "depthwise")
+    return packing.algorithm if fits and packing.algorithm in by_lines else None
 
 
 def _stage_before(function: Function, stage: JaxprEqn) -> JaxprEqn | None:

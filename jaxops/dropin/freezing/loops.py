@@ -89,7 +89,7 @@ def freezing_bodies(freeze: Callable[[Function], Function]) -> Rule:
     def frozen(match: Match, jaxpr: ClosedJaxpr, fixed: Sequence[Atom]) -> Function:
         body = Function.of(jaxpr.jaxpr, jaxpr.consts)
         known = {v: a for v, a in zip(body.inputs, fixed, strict=False) if a in match.constants}
-        body.weights |= {v: match.constants.value(a) for v, a in known.items()}
+        body.weights |= {v: match.constants.as_weight(a) for v, a in known.items()}
         body.inputs = [Var(v.aval) if v in known else v for v in body.inputs]
         body.declined = match.function.declined
         return freeze(body)

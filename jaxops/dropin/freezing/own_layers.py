@@ -10,10 +10,11 @@ from jaxops._core.parameters import Epilogue, Form
 from jaxops._graph import moves
 from jaxops._graph.atoms import is_static
 from jaxops._graph.patterns import Op
-from jaxops._graph.rewriting import Match, Replacement, require, rule
+from jaxops._graph.rewriting import Match, Replacement, Rule, require, rule
 from jaxops._jax.core import Atom, JaxprEqn, type_of
 from jaxops.dropin.freezing import scaling
 from jaxops.dropin.freezing.affine import along
+from jaxops.dropin.freezing.store import Store
 from jaxops.primitives.activation import activation_p
 from jaxops.primitives.batch_norm import apply_p
 from jaxops.primitives.conv import conv_p
@@ -81,8 +82,7 @@ def _normalised_conv(
     return y.reshape(shape)
 
 
-@rule(Op(apply_p, "sums"))
-def fold_ragged_norm(match: Match, sums: Atom) -> Replacement | None:
+def _fold_ragged_norm(match: Match, sums: Atom, store: Store) -> Replacement | None:
     """It is not decomposed, since it must leave zeros in the spare rows, as a convolution does."""
     (conv, in_order), norm, form = (
         moves.sole_source(match.function, sums),
@@ -111,7 +111,7 @@ def fold_ragged_norm(match: Match, sums: Atom) -> Replacement | None:
     mean, scale, bias, *own = (constants.value(vector).astype(float) for vector in vectors)
     with np.errstate(all="ignore"):
         shift = (sum(own) - mean) * scale + bias
-    scaling.check(constants.value(kernel), -1, scale[0], shift[0])
+    scaling.check(store, match.function, kernel, -1, scale[0], shift[0])
     return Match(match.function, conv).replace(
         _normalised_conv,
         *(match.function.add_weight(vector.astype(np.float32)) for vector in (scale, shift)),
@@ -122,3 +122,11 @@ def fold_ragged_norm(match: Match, sums: Atom) -> Replacement | None:
         form=form,
         shape=type_of(match.result).shape,
     )
+
+
+def folding_ragged_with(store: Store) -> Rule:
+    @rule(Op(apply_p, "sums"))
+    def fold_ragged_norm(match: Match, sums: Atom) -> Replacement | None:
+        return _fold_ragged_norm(match, sums, store)
+
+    return fold_ragged_norm

@@ -2,7 +2,10 @@
 
 import numpy as np
 
+from jaxops._graph.function import Function
 from jaxops._graph.rewriting import require
+from jaxops._jax.core import Atom, type_of
+from jaxops.dropin.freezing.store import Store
 
 _GRID_BITS = 12
 _LARGEST_SHIFT = 1e30  # sums that overflow once scaled would overflow after such a shift too
@@ -21,18 +24,26 @@ def _counts(rows: np.ndarray, largest: np.ndarray) -> bool:
     return bool(suspects.size)
 
 
-def check(kernel: np.ndarray, axis: int, scale: np.ndarray, shift: np.ndarray) -> None:
-    """`scale` and `shift` are float64 vectors along the kernel's `axis`."""
-    limits, rows = np.finfo(kernel.dtype), np.moveaxis(kernel, axis, 0).reshape(scale.size, -1)
-    sizes = np.abs(rows)
-    largest = sizes.max(1, initial=0)
-    least = sizes.min(1, where=sizes >= limits.tiny, initial=1)
+def _survey(kernel: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Each channel's largest and least normal magnitude, and whether one counts things."""
+    rows = np.moveaxis(kernel, axis, -1).reshape(-1, kernel.shape[axis]).T
+    sizes, tiny = np.abs(rows), np.finfo(kernel.dtype).tiny
+    largest, least = sizes.max(1, initial=0), sizes.min(1, initial=1)
+    if not np.all(least >= tiny):
+        least = sizes.min(1, where=sizes >= tiny, initial=1)
+    return largest, least, _counts(rows, largest)
+
+
+def check(
+    store: Store, function: Function, kernel: Atom, axis: int, scale: np.ndarray, shift: np.ndarray
+) -> None:
+    """`scale` and `shift` are float64 vectors along the constant kernel's `axis`."""
+    largest, least, counts = store.made_from(function, kernel, _survey, axis)
+    limits = np.finfo(type_of(kernel).dtype)
     with np.errstate(all="ignore"):
         factor = np.abs(scale)
         stays_finite = np.maximum(largest, 1) * factor < limits.max / 2
         stays_normal = (least * factor > 2 * limits.tiny) | (factor == 0)
     in_range = stays_finite & stays_normal & (np.abs(shift) < _LARGEST_SHIFT)
     require(in_range.all(), "the scaled weights could overflow or underflow")
-    require(
-        not _counts(rows, largest), "its weights count things, and scaled sums would not be exact"
-    )
+    require(not counts, "its weights count things, and scaled sums would not be exact")

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxops._core import checks
 from jaxops._framework import channels_first
 from jaxops._framework.factory import DECLARATIONS
 from jaxops._graph.patterns import Op
@@ -53,13 +54,14 @@ def _dense(
     kernel_first: bool,
     shape: tuple[int, ...],
     dtype: Any,
+    precision: jax.lax.Precision,
 ) -> jax.Array:
     """`summed` has x's axes and the kernel's. With `kernel_first`, so is its part of the result."""
     x, kernel = products.in_one_type(dtype, x, kernel)
     depth = math.prod(x.shape[axis] for axis in summed[0])
     x = jax.numpy.moveaxis(x, summed[0], range(-len(summed[0]), 0))
     kernel = jax.numpy.moveaxis(kernel, summed[1], range(len(summed[1])))
-    y = dense.convolve("dy", x.reshape(-1, depth), kernel.reshape(depth, -1), 1)
+    y = dense.convolve("dy", x.reshape(-1, depth), kernel.reshape(depth, -1), 1, precision)
     return (y.T if kernel_first else y).reshape(shape).astype(dtype)
 
 
@@ -85,6 +87,7 @@ def constant_dense(match: Match) -> Replacement | None:
         kernel_first=not side,
         shape=shape,
         dtype=type_of(match.result).dtype,
+        precision=checks.precision("freeze", match.params["precision"]),
     )
 
 

@@ -71,6 +71,12 @@ class Snapshot(Opaque):
                 break
             members = members | found
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its records go by address, so they are made anew, from a copy of the model as it was."""
+        changed = self._graph.changed(self._graph.contents.keys() - self._copied)
+        memo = self._copies(self._copied | self._graph.leading_to(key for key, _ in changed), {})
+        return _restored, (memo.get(id(self._roots), self._roots),)
+
     def _record(self, roots: tuple[Any, classes.Members]) -> None:
         self._roots, self._graph = roots, ObjectGraph(roots, self._excluded)
         graph = self._graph
@@ -140,6 +146,12 @@ class Snapshot(Opaque):
                     fill(graph.values[key], graph.contents[key])
                 elif not self._once:
                     graph.contents[key] = now
+
+
+def _restored(roots: tuple[Any, classes.Members]) -> Snapshot:
+    snapshot = Snapshot(None)
+    snapshot._record(roots)
+    return snapshot
 
 
 class Copy:

@@ -18,11 +18,13 @@ from jaxops.dropin.rules import products, resize
 from jaxops.primitives.conv import CONVOLUTION
 
 
-def convolve(wrt: str, first: jax.Array, second: jax.Array, samples: int) -> jax.Array:
+def convolve(
+    wrt: str, first: jax.Array, second: jax.Array, samples: int, precision: jax.lax.Precision = jax.lax.Precision.HIGHEST
+) -> jax.Array:
     """For matrices. `samples` divides the rows, and devices may share those out."""
     pixels = len(first) // samples
     window = (WindowAxis(1, 1, 1, "EXPLICIT"),)
-    geometry = ConvGeometry((pixels,), window, 1, jax.lax.Precision.HIGHEST)
+    geometry = ConvGeometry((pixels,), window, 1, precision)
     first = first.reshape(1, samples, pixels, -1)
     second = second.reshape(1, samples, pixels, -1) if wrt == "w" else second[None, None]
     result = CONVOLUTION.bind(wrt, first, second, geometry=geometry, implementation=None)

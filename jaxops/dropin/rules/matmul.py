@@ -103,10 +103,8 @@ def _product(
 def matmul(match: Match) -> Replacement:
     products.check_types(match.equation)
     products.check_precision(match.equation)
-    reason, is_narrow = (
-        Declined(),
-        all(type_of(a).dtype.itemsize == 2 for a in match.equation.invars),
-    )
+    is_narrow = all(type_of(a).dtype.itemsize == 2 for a in match.equation.invars)
+    reason = Declined()
     for arrays in itertools.product(*_forms(match)):
         try:
             labels, sizes = _labelled(arrays)

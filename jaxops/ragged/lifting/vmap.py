@@ -200,4 +200,4 @@ def vmap(
         by_axis = (checks.per_axis(OP, *promise, x.rank) for promise in promises.items())
         return _lift(call, BatchArguments(mapped, *by_axis), axis_name)
 
-    return freeze(lifted) if isinstance(f, Frozen) else lifted
+    return freeze(lifted, precision=f.precision) if isinstance(f, Frozen) else lifted

@@ -82,6 +82,7 @@ Plan plan_members(const Layer& layer, int64_t members, const Context& context, M
             layer.is_kernel_grad() ? "" : choice->reorders,
             choice->estimate.workspace_bytes * std::min(members, workers.count()),
             choice->estimate.work_items * members};
+  plan.cycles = choice->cycles;
   if (context.describe_only && choice->estimate.reliable)
     plan.work = layer.machine.itemise(choice->estimate.work);
   return plan;
@@ -154,11 +155,12 @@ Plan plan_packed(const Call& raw, const Context& context, bool ragged, const flo
   const ConvCall call(raw, Direction::kForward, false, Types::kMixed);
   if (call.result().shape.elements() == 0) return {"direct", [] {}};
   Layer layer = Layer::of(call, context);
-  layer.packed = true;
-  return plan_members<float>(
-      layer, 1, context, [=](int64_t, const Workers& workers, const auto& runner) {
-        run_member(call, layer, layer.typical_images(), 0, workers, runner, *packed);
-      });
+  layer.packed = packed != nullptr;
+  return plan_members<float>(layer, 1, context,
+                             [=](int64_t, const Workers& workers, const auto& runner) {
+                               run_member(call, layer, layer.typical_images(), 0, workers, runner,
+                                          packed ? *packed : nullptr);
+                             });
 }
 
 }  // namespace jaxops::cpu

@@ -30,6 +30,7 @@ struct Layer {
   bool may_pad;  // a ragged layer with explicit padding, which its typical image may not show
   bool channels_first;  // of x and y; the kernel's layout is always the same
   bool packed;          // a forward pass with a prepacked kernel
+  bool paired;          // each of x's channels here is two of bfloat16, as in the packed kernel
   Machine machine;
 
   // `of` also merges and drops axes, where that makes the last axis longer.

@@ -128,9 +128,10 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
   const bool in_place = whole && tiling.in_place;
   const Epilogue<T>& epilogue = problem.epilogue;
   const bool fuses_post_ops = whole && subconv.has_contiguous_target() &&
-                              !problem.target().converts() && !epilogue.residual.converts();
-  const PostOps<T> all_post_ops(problem.target().wide(), target_width, target_width, epilogue.bias,
-                                epilogue.residual.wide(), epilogue.activation);
+                              PostOps<T>::takes(problem.target(), layer.paired) &&
+                              PostOps<T>::takes(epilogue.residual, layer.paired);
+  const PostOps<T> all_post_ops(problem.target(), target_width, target_width, epilogue.bias,
+                                epilogue.residual, epilogue.activation);
 
   // A piece's first block is not prefetched, so a prepacked kernel is split into few pieces.
   const int64_t all = blocking.items(), few = std::min(all, std::max(2 * workers.count(), all / 8));
@@ -167,8 +168,8 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
       int64_t height = 0;
       for (const PixelRun& run : runs) height += run.length;
       if (height == 0) continue;
-      prefetcher.pace(height * groups.size() * targets.size() * volume(subconv.taps) *
-                      group_sources);
+      prefetcher.pace(height * groups.size() * targets.size() * volume(subconv.taps) * group_sources
+                      << layer.paired);
       T* const sums = in_place ? problem.target().wide() + rows.begin * target_width +
                                      groups.begin * group_targets + targets.begin
                                : tile.data();
@@ -176,16 +177,17 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
       const int64_t group_pitch = in_place ? group_targets : tiling.group_pitch;
       for (int64_t c = 0; c < chunks.size(); ++c) {
         const PatchChunk chunk = chunks[c];
-        const ProductShape shape{height, targets.size(), chunk.depth()};
+        const ProductShape shape{height, targets.size(), chunk.depth() << layer.paired};
         if (chunk.channels.begin == 0 || problem.source().converts())
           patches.locate(runs, chunk, channels_of(groups, group_sources, chunk.channels));
         for (int64_t group = groups.begin; group < groups.end; ++group) {
           const int64_t block = (group * blocking.targets.parts + target_part) * chunks.size() + c;
-          const auto right =
-              packed.data ? packed.part(group, rows_of(chunk).begin, targets.begin)
-                          : RightMatrix<T>::packed(
-                                kernel.get(block, buffer.data(), prefetcher, shape.products()),
-                                shape.depth, shape.columns);
+          auto right = packed.data
+                           ? packed.part(group, rows_of(chunk).begin, targets.begin)
+                           : RightMatrix<T>::packed(
+                                 kernel.get(block, buffer.data(), prefetcher, shape.products()),
+                                 shape.depth, shape.columns);
+          right.paired = layer.paired;
           const PostOps<T> post_ops =
               all_post_ops.part(rows.begin, group * group_targets + targets.begin, targets.size());
           const bool finishes =
@@ -335,7 +337,8 @@ void run_kernel_gradient(const ConvProblem<T>& problem, const Workers& workers) 
 template <typename T>
 std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
   if (layer.channels_first) return std::nullopt;
-  if (is_product(layer, layer.typical_images())) return estimate_product<T>(layer, false, workers);
+  if (!layer.paired && is_product(layer, layer.typical_images()))
+    return estimate_product<T>(layer, false, workers);
   const double groups = double(layer.groups);
   const double vectors = groups * double(ceil_div(layer.group_targets(), kLanes<T>));
   return sum_over_subconvs(layer, [&](const Subconv& subconv, const Spatial& count) {
@@ -376,7 +379,7 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
       work = product_work<T>(groups * blocks * chunks, double(rows) / blocks, layer.group_targets(),
                              valid * depth / chunks);
       work.add(tiling.chunks.locate_work(double(rows), runs + blocks), double(blocking.columns()));
-      work.add(Cost::kCopy, !tiling.in_place * double(rows) * vectors);
+      work.add(Cost::kCopy, !(tiling.in_place || layer.paired) * double(rows) * vectors);
       work.add(Cost::kCopy, widened * double(blocking.targets.parts));
       const double packings = layer.packed ? 0 : blocking.shares_kernel() ? 1 : blocks;
       work.add(layer.is_input_grad() ? Cost::kPackTransposed : Cost::kPack,
@@ -391,7 +394,7 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
 
 template <typename T>
 void run(const ConvProblem<T>& problem, const Workers& workers) {
-  if (is_product(problem.layer, problem.images)) {
+  if (!problem.layer.paired && is_product(problem.layer, problem.images)) {
     const int64_t pixels = problem.images.output_pixels();
     return run_product(
         problem, block_product<T>(problem.layer, pixels, problem.packed, false, workers.count()),
@@ -409,15 +412,9 @@ void run(const ConvProblem<T>& problem, const Workers& workers) {
   });
 }
 
-// A dense batch's product is cut up once.
 template <typename T>
 Runner<T> prepare(const Layer& layer, int64_t workers, bool) {
-  const ImageList images = layer.typical_images();
-  if (layer.ragged || !is_product(layer, images) || images.output_pixels() == 0) return run<T>;
-  return [blocking = block_product<T>(layer, images.output_pixels(), layer.packed, false, workers)](
-             const ConvProblem<T>& problem, const Workers& own) {
-    run_product(problem, blocking, own);
-  };
+  return prepare_product<T>(layer, false, workers, run<T>);
 }
 
 }  // namespace

@@ -54,4 +54,15 @@ void run_product(const ConvProblem<T>& problem, const ProductBlocking& blocking,
   run_products<T>(blocking, [&](int64_t) { return operands; }, workers);
 }
 
+// A dense batch's product is cut up once. Any other layer runs as `otherwise`.
+template <typename T>
+Runner<T> prepare_product(const Layer& layer, bool paired, int64_t workers, Runner<T> otherwise) {
+  const ImageList images = layer.typical_images();
+  if (layer.ragged || !is_product(layer, images) || images.output_pixels() == 0) return otherwise;
+  return [blocking = block_product<T>(layer, images.output_pixels(), layer.packed, paired,
+                                      workers)](const ConvProblem<T>& problem, const Workers& own) {
+    run_product(problem, blocking, own);
+  };
+}
+
 }  // namespace jaxops::cpu

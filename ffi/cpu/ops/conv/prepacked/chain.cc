@@ -23,8 +23,8 @@ class Stage {
         layer_(Layer::unsimplified(call_, context)) {
     layout_.expect(given.packed);
     layer_.packed = true;
-    const bool by_lines =
-        given.kernel.algorithm == "direct" || given.kernel.algorithm == "depthwise";
+    const std::string& name = given.kernel.algorithm;
+    const bool by_lines = name == "direct" || name == "pairs" || name == "depthwise";
     const auto estimate = by_lines ? algorithm_.estimate(layer_, 1) : std::nullopt;
     require(estimate.has_value(), "algorithm='", given.kernel.algorithm, "' cannot serve a stage");
     cycles_ = layer_.machine.cycles(estimate->work);

@@ -36,6 +36,24 @@ void finish_spare_rows(const Call& raw, const Workers& workers) {
   });
 }
 
+// The algorithm that the kernel was packed for, unless another is faster on the plain kernel.
+Plan plan_for_layout(const Call& call, Context context, bool ragged, const PackedKernel& kernel,
+                     const float* const* reordered) {
+  const PackedLayout layout(kernel);
+  const bool is_forced = context.forced_kernel == kernel.algorithm;
+  if (context.forced_kernel.empty() || context.forced_kernel == "onednn")
+    context.forced_kernel = "own";
+  if (!layout.is_reordered()) return plan_packed(call, context, ragged, nullptr);
+  Context forcing = context;
+  forcing.forced_kernel = kernel.algorithm;
+  Plan packed = plan_packed(call, forcing, ragged, reordered);
+  require(packed.kernel == kernel.algorithm, "algorithm='", kernel.algorithm,
+          "' cannot serve the call");
+  if (is_forced || !layout.has_plain()) return packed;
+  Plan plain = plan_packed(call, context, ragged, nullptr);
+  return plain.cycles < packed.cycles ? plain : packed;
+}
+
 template <bool kRagged>
 Plan plan_convolution(const Call& raw, const Context& context) {
   require(raw.operands.size() >= 2, "the call has no packed kernel");
@@ -49,13 +67,10 @@ Plan plan_convolution(const Call& raw, const Context& context) {
 
   const PackedLayout layout(kernel);
   layout.expect(packed);
-  Context forcing = context;
-  forcing.forced_kernel = kernel.algorithm;
-  Plan plan = plan_packed(*call, forcing, kRagged, reordered.get());
-  require(plan.kernel == kernel.algorithm, "algorithm='", kernel.algorithm,
-          "' cannot serve the call");
+  call->operands[1].type = layout.plain_type();
+  Plan plan = plan_for_layout(*call, context, kRagged, kernel, reordered.get());
   const bool fills = kRagged && raw.attributes.flag("fills_spare_rows");
-  plan.reorders = "";
+  if (layout.is_reordered() && plan.kernel == kernel.algorithm) plan.reorders = "";
   plan.run = [=, &raw, &packed, &context, run = std::move(plan.run)] {
     PackedLayout::check_header(packed);
     call->use_buffers_of(raw);

@@ -1,16 +1,20 @@
 // The memory layout of prepacked weights: a header, the kernel as reordered for its algorithm, then
-// the plain kernel if the algorithm also reads that.
+// perhaps the plain kernel. With that, shapes that suit another algorithm need no second packing.
 #pragma once
 
 #include "ffi/common/calls/packed_conv.h"
 #include "ffi/cpu/ops/conv/planner.h"
+#include "ffi/cpu/runtime/scratch.h"
 
 namespace jaxops::cpu {
 
 class PackedLayout {
  public:
   explicit PackedLayout(const PackedKernel& kernel)
-      : packing_(algorithm_named(kernel.algorithm).packing) {
+      : packing_(kernel.algorithm == "plain" ? Packing<float>{}
+                                             : algorithm_named(kernel.algorithm).packing),
+        plain_type_(kernel.keeps_plain && kernel.algorithm == "pairs" ? DataType::kBFloat16
+                                                                      : DataType::kFloat32) {
     layer_.groups = kernel.groups;
     layer_.input_channels = checked_product(kernel.shape.dim(-2), kernel.groups);
     layer_.output_channels = kernel.shape.dim(-1);
@@ -19,7 +23,9 @@ class PackedLayout {
     layer_.dilation = {1, 1, 1};
     require(kernel.shape.elements() <= kMaxExtent, "the kernel has over ", kMaxExtent, " values");
     reordered_ = packing_.size ? packing_.size(layer_) : 0;
-    plain_ = packing_.reads_plain ? layer_.kernel_size() : 0;
+    plain_ = plain_type_ == DataType::kBFloat16 ? ceil_div(layer_.kernel_size(), 2)
+             : packing_.reads_plain             ? layer_.kernel_size()
+                                                : 0;
   }
 
   // 0 if the algorithm cannot pack such a kernel.
@@ -31,17 +37,27 @@ class PackedLayout {
   }
 
   void pack(Stored<float> kernel, float* to) const {
-    std::fill_n(to, kHeader + reordered_, 0.f);
+    std::fill_n(to, size(), 0.f);
     to[0] = kLanes<float>;
     const ImageList none(0, {}, {});
     if (reordered_) packing_.pack({layer_, none, nullptr, kernel, nullptr, {}}, to + kHeader);
-    kernel.read(to + kHeader + reordered_, {plain_});
+    if (!plain_) return;
+    const ScratchBuffer<float> row(layer_.output_channels);
+    const Stored<float> plain(to + kHeader + reordered_, storage_of(plain_type_));
+    for (int64_t at = 0; at < layer_.kernel_size(); at += layer_.output_channels) {
+      (kernel + at).read(row.data(), {layer_.output_channels});
+      (plain + at).write(row.data(), {layer_.output_channels});
+    }
   }
 
   static void check_header(const Tensor& packed) {
     require(packed.as<float>()[0] == kLanes<float>,
             "the kernel was packed for another instruction set; freeze the function again");
   }
+
+  bool is_reordered() const { return reordered_ > 0; }
+  bool has_plain() const { return plain_ > 0; }
+  DataType plain_type() const { return plain_type_; }
 
   // Each is null if it is not there.
   float* reordered(const Tensor& packed) const {
@@ -55,8 +71,9 @@ class PackedLayout {
   static constexpr int64_t kHeader = kCacheLine / sizeof(float);
 
   Packing<float> packing_;
+  DataType plain_type_;
   Layer layer_{};
-  int64_t reordered_, plain_;
+  int64_t reordered_, plain_;  // in floats
 };
 
 }  // namespace jaxops::cpu

@@ -1,0 +1,105 @@
+"""Finds Python code that branches on a symbolic size, of which a file would keep only one side.
+
+JAX refuses to say whether `h > 8`, but it answers `h == 8` and `h % 2 == 1` with False. So each such
+question is recorded, and the saved graph is tried against the model at sizes that answer it with True.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._jax import symbolic
+from jaxops._jax.core import ShapedArray
+from jaxops.dropin.freezing.arguments import inputs_among, is_static
+from jaxops.dropin.freezing.program import Trace
+from jaxops.dropin.saving import sizes
+
+# By each equality that the trace took to be false, where it was asked.
+Questions = dict[str, str]
+Tracing = Callable[[Sequence[Any]], tuple[Trace, Any]]
+
+_DRAWS, _LARGEST_SIZE, _TRIES = 50_000, 2048, 4
+_TOLERANCE = 1e-2  # of the largest value; the two may round in different places
+
+
+@contextlib.contextmanager
+def recording(symbols: Mapping[str, Any]) -> Iterator[Questions]:
+    """JAX and jaxops ask many too, but theirs are written to be right at any size."""
+    questions: Questions = {}
+
+    def record(size: Any, other: Any) -> None:
+        frame: Any = inspect.currentframe()
+        caller = frame.f_back.f_back
+        if caller.f_globals.get("__name__", "").partition(".")[0] not in ("jax", "jaxops"):
+            questions[f"{size} == {other}"] = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+
+    with symbolic.watching_equality(symbols.values(), record):
+        yield questions
+
+
+def _at(kind: Any, point: Mapping[str, int]) -> Any:
+    if is_static(kind):
+        return kind
+    shape = [sizes.evaluate(str(size), point) for size in kind.shape]
+    return ShapedArray(shape, kind.dtype, weak_type=kind.weak_type)
+
+
+def _example(kind: Any, rng: np.random.Generator) -> Any:
+    if jnp.issubdtype(kind.dtype, jax.dtypes.prng_key):
+        return jnp.broadcast_to(jax.random.key(0), kind.shape)
+    # Integers are 0 or 1, which suits tokens, masks and lengths.
+    return rng.uniform(0.1, 2, kind.shape).astype(kind.dtype)
+
+
+def _agree(traces: Sequence[tuple[Trace, Any]], kinds: Sequence[Any]) -> bool:
+    def results(trace: Trace) -> list[np.ndarray]:
+        found = jax.jit(trace.as_callable())(*trace.arrays(), *inputs)
+        is_key = [jnp.issubdtype(y.dtype, jax.dtypes.prng_key) for y in found]
+        return [np.asarray(y, complex) for y, skipped in zip(found, is_key, strict=True) if not skipped]
+
+    def are_close(a: np.ndarray, b: np.ndarray) -> bool:
+        limit = _TOLERANCE * np.abs(a[np.isfinite(a)]).max(initial=0)
+        return a.shape == b.shape and np.allclose(a, b, 0, limit, equal_nan=True)
+
+    rng = np.random.default_rng(0)
+    inputs = [_example(kind, rng) for kind in inputs_among(kinds)]
+    (first, structure), (second, other) = traces
+    return structure == other and all(map(are_close, results(first), results(second)))
+
+
+def check(
+    questions: Questions, facts: Mapping[str, Any], kinds: Sequence[Any], model: Tracing, saved: Tracing
+) -> None:
+    """`facts` are the signature's."""
+    rng = np.random.default_rng(0)
+    draws = {name: (_LARGEST_SIZE ** rng.random(_DRAWS)).astype(int) for name in facts["symbols"]}
+    cost = np.sum([np.log(sides) for sides in draws.values()], 0)
+    tried: list[dict[str, int]] = []
+    for question, place in questions.items():
+        if any(sizes.evaluate(question, point) for point in tried):
+            continue
+        with np.errstate(all="ignore"):
+            holds = [sizes.evaluate(each, draws) for each in (question, *facts["constraints"])]
+        found = np.flatnonzero(np.all(holds, 0))
+        found = found[np.argsort(cost[found])]
+        # The smallest first. Larger ones are for a model that cannot run there.
+        for draw in found[np.geomspace(1, len(found) / 2 + 1, _TRIES, dtype=int) - 1] if len(found) else ():
+            point = {name: int(sides[draw]) for name, sides in draws.items()}
+            concrete = [_at(kind, point) for kind in kinds]
+            try:
+                expected = model(concrete)
+            except Exception:
+                continue
+            if not _agree([expected, saved(concrete)], concrete):
+                raise TypeError(
+                    f"save: {place} asks whether {question}, and computes something else where that "
+                    f"holds, as at {point}. A file has one graph for all sizes: remove the branch, "
+                    "rule those sizes out with symbolic_shape's constraints, or save fixed sizes."
+                )
+            tried.append(point)
+            break
