@@ -30,7 +30,7 @@ from jaxops.ops.var_im2col import var_im2col
 # isort: split
 from jaxops import lax, paddle, ragged
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LoDTensor",

@@ -99,7 +99,9 @@ def roughly(equation: JaxprEqn, operands: Sequence[np.ndarray]) -> list[np.ndarr
 def _flushed(x: np.ndarray) -> np.ndarray:
     """XLA's arithmetic on the CPU takes subnormal numbers for zeros, and makes none."""
     tiny = np.finfo(x.dtype).tiny
-    if np.abs(x).min(initial=np.inf) >= tiny:  # the usual case, and quicker to find
+    # The usual case is quicker to find, in parts that stay in the cache.
+    parts: Any = np.nditer(x, ["external_loop", "buffered", "zerosize_ok"], buffersize=1 << 15)
+    if all(np.abs(part).min() >= tiny for part in parts):
         return x
     subnormal = (x > -tiny) & (x < tiny) & (x != 0)
     return np.where(subnormal, np.copysign(np.zeros_like(x), x), x) if subnormal.any() else x

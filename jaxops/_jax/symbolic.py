@@ -1,12 +1,11 @@
-"""Patches JAX's class of symbolic sizes, so that `ragged.vmap` can answer for its own sizes.
+"""Patches JAX's class of symbolic sizes, so that `ragged.vmap` and `save` can answer for theirs.
 
-Sizes of any other scope, such as those of a `jax.export`, behave as before. `save` only watches them.
+Sizes of any other scope, such as those of a `jax.export`, behave as before.
 """
 
 import contextlib
 import contextvars
 import functools
-import numbers
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator
@@ -36,23 +35,20 @@ Handler = Callable[..., Any]
 ORIGINALS: dict[str, Callable[..., Any]] = {"__bool__": lambda _: True}
 _handlers: weakref.WeakKeyDictionary[Any, Handler] = weakref.WeakKeyDictionary()
 _installing = threading.Lock()
-_watched = contextvars.ContextVar[tuple[Any, Any]]("watched", default=(None, None))
-
-
-def _is_size(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) or jax.export.is_symbolic_dim(value)
+# A scope that is not ours, and its handler for the time being.
+_borrowed = contextvars.ContextVar[tuple[Any, Handler] | None]("borrowed", default=None)
 
 
 def _patched(name: str) -> Callable[..., Any]:
     def method(size: Any, *others: Any) -> Any:
+        if (borrowed := _borrowed.get()) and borrowed[0] is size.scope:
+            token = _borrowed.set(None)  # JAX's arithmetic on formulas asks questions of its own
+            try:
+                return borrowed[1](name, size, *others)
+            finally:
+                _borrowed.reset(token)
         handler = _handlers.get(size.scope)
-        answer = handler(name, size, *others) if handler else ORIGINALS[name](size, *others)
-        scope, record = _watched.get()
-        if size.scope is scope and name == "__bool__":
-            record(size, 0)
-        elif size.scope is scope and name == "__eq__" and not answer and _is_size(*others):
-            record(size, *others)
-        return answer
+        return handler(name, size, *others) if handler else ORIGINALS[name](size, *others)
 
     return method
 
@@ -78,16 +74,16 @@ def scope_with(handler: Handler) -> jax.export.SymbolicScope:
 
 
 @contextlib.contextmanager
-def watching_equality(sizes: Collection[Any], record: Callable[[Any, Any], None]) -> Iterator[None]:
-    """Records each two sizes of these ones' scope that JAX calls unequal, as they may not be."""
+def answering(sizes: Collection[Any], handler: Handler) -> Iterator[None]:
+    """Meanwhile, on this thread, the handler answers for the scope that these sizes have."""
     if sizes:
         with _installing:
             _install()
-    token = _watched.set((next((size.scope for size in sizes), None), record))
+    token = _borrowed.set(next(((size.scope, handler) for size in sizes), None))
     try:
         yield
     finally:
-        _watched.reset(token)
+        _borrowed.reset(token)
 
 
 def constraints_of(size: Any) -> list[str]:

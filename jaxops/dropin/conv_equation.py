@@ -87,13 +87,13 @@ class ConvCall:
             return 1 if geometry.channels_first and name != "w" else -1
 
         moved = (
-            jnp.moveaxis(a, -1, image_axis(name))[None]
+            jax.lax.expand_dims(jnp.moveaxis(a, -1, image_axis(name)), [0])
             for name, a in zip(OPERANDS[wrt], operands, strict=True)
         )
         result = CONVOLUTION.bind(
             wrt, *moved, geometry=geometry, implementation=self.implementation
         )
-        return jnp.moveaxis(result[0], image_axis(wrt), -1)
+        return jnp.moveaxis(jax.lax.squeeze(result, [0]), image_axis(wrt), -1)
 
     def _spread(self, lhs: jax.Array) -> jax.Array:
         """Inserts the zeros, where no reading can skip them."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxops.dropin.freeze import Frozen, thawed
 from jaxops.dropin.freezing.arguments import StaticArguments, kind_of
-from jaxops.dropin.saving import archive, branches
+from jaxops.dropin.saving import archive, branches, sizes
 from jaxops.dropin.saving.graph import Writer
 from jaxops.dropin.saving.model import SavedModel
 from jaxops.dropin.saving.signature import Signature, symbols_among
@@ -39,7 +39,7 @@ def save(
         with thawed():
             return frozen.model.trace(structure, kinds)
 
-    with branches.recording(symbols) as questions:
+    with sizes.tracing_with(symbols) as questions:
         trace, result_structure = trace_model(kinds)
     signature = Signature.of(structure, kinds, result_structure)
     writer = Writer(list(symbols.values()), [signature.exported])
@@ -53,7 +53,9 @@ def save(
     }
     contents = archive.Contents(manifest, writer.weights, writer.exports)
     saved = SavedModel(contents)
-    branches.check(questions, signature.facts, kinds, trace_model, lambda k: saved.trace(structure, k))
+    branches.check(
+        questions, signature.facts, kinds, trace_model, lambda k: saved.trace(structure, k)
+    )
     archive.write(path, contents)
 
 
@@ -68,7 +70,9 @@ def load(path: str | os.PathLike[str]) -> Frozen:
     contents = opened.contents()
     with opened.reading():
         manifest = contents.manifest
-        statics = StaticArguments(*(tuple(manifest[n]) for n in ("static_argnums", "static_argnames")))
+        statics = StaticArguments(
+            *(tuple(manifest[n]) for n in ("static_argnums", "static_argnames"))
+        )
         precision = manifest["precision"]
         model = SavedModel(contents, opened)
     return Frozen(model, precision, statics)

@@ -33,7 +33,7 @@ def _layer(kernel, x):
 
 
 @pytest.mark.parametrize(
-    ("drop_in", "calls"), [("accelerate", {"conv"}), ("freeze", {"pack_kernel", "packed_conv"})]
+    ("drop_in", "calls"), [("accelerate", {"conv"}), ("freeze", {"packed_conv"})]
 )
 def test_a_convolution_inside_joins_the_bias_outside(rng, drop_in, calls):
     kernel, x = normal(rng, 3, 3, 16, 32), normal(rng, 2, 48, 48, 16)

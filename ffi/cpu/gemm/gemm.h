@@ -96,8 +96,8 @@ struct PackedMatrices {
   }
   void enqueue_prefetch(Prefetcher& prefetcher, int64_t matrix, Range rows, Range within) const {
     const RightMatrix<T> first = part(matrix, rows.begin, within.begin);
-    prefetcher.add(first.data, rows.size() * first.depth_step, ceil_div(within.size(), kPanel<T>),
-                   first.panel_step);
+    prefetcher.add(first.data, count_steps(rows.size(), paired) * first.depth_step,
+                   ceil_div(within.size(), kPanel<T>), first.panel_step);
   }
 };
 

@@ -119,9 +119,9 @@ def _folded(
 ) -> jax.Array:
     """`write` has the view from the result to the sums, its shape, and its channels' axis."""
     operands, (side, kernel_axis, _), (view, shape, axis) = list(given), channels, write
-    operands[side] *= along(scale, kernel_axis, operands[side].ndim)
+    operands[side] = jax.lax.mul(given[side], along(scale, kernel_axis, given[side].ndim))
     (sums,) = jax.tree.leaves(primitive.bind(*operands, **params))
-    return views.gather(sums, view, shape) + along(shift, axis, len(shape))
+    return jax.lax.add(views.gather(sums, view, shape), along(shift, axis, len(shape)))
 
 
 def _fold(match: Match, store: Store) -> Replacement | None:
@@ -146,7 +146,9 @@ def _fold(match: Match, store: Store) -> Replacement | None:
     require(is_wide, f"the scaled weights would be rounded to {dtype}")
     products.check_precision(match.equation)
     require(type_of(kernel).size > count, "it has one weight a channel, and a product may be -0")
-    scaling.check(store, match.function, kernel, channels.kernel_axis, found.scale, found.samples[1])
+    scaling.check(
+        store, match.function, kernel, channels.kernel_axis, found.scale, found.samples[1]
+    )
     return match.replace(
         _folded,
         *(match.function.add_weight(v.astype(dtype)) for v in (found.scale, found.samples[1])),

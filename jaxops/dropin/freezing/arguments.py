@@ -29,7 +29,11 @@ def inputs_among(leaves: Iterable[Any]) -> list[Any]:
 
 def statics_among(leaves: Iterable[Any]) -> dict[int, Any]:
     """By position."""
-    return {i: leaf.value if isinstance(leaf, Static) else leaf for i, leaf in enumerate(leaves) if is_static(leaf)}
+    return {
+        i: leaf.value if isinstance(leaf, Static) else leaf
+        for i, leaf in enumerate(leaves)
+        if is_static(leaf)
+    }
 
 
 def kind_of(leaf: Any) -> Any:
@@ -53,14 +57,18 @@ def signature_of(leaf: Any) -> Hashable:
 def rebuilt(structure: Any, kinds: Sequence[Any], arrays: Iterable[Any]) -> Any:
     """The `(args, kwargs)` of a call, with these arrays."""
     given, statics = iter(arrays), statics_among(kinds)
-    return structure.unflatten([statics[i] if i in statics else next(given) for i in range(len(kinds))])
+    return structure.unflatten(
+        [statics[i] if i in statics else next(given) for i in range(len(kinds))]
+    )
 
 
 def _entries(name: str, given: Any, kind: type) -> tuple[Any, ...]:
     is_one = isinstance(given, str) or not isinstance(given, Iterable)
     entries = () if given is None else (given,) if is_one else tuple(given)
     if any(type(entry) is not kind for entry in entries):
-        raise TypeError(f"freeze: {name}={given!r}; pass one {kind.__name__}, or a sequence of them.")
+        raise TypeError(
+            f"freeze: {name}={given!r}; pass one {kind.__name__}, or a sequence of them."
+        )
     return entries
 
 
@@ -92,10 +100,16 @@ class StaticArguments(NamedTuple):
             return StaticArguments(numbers, names)
         kinds, known = {p.kind for p in parameters}, [p.name for p in parameters]
         count = sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
-        if inspect.Parameter.VAR_POSITIONAL not in kinds and any(not -count <= i < count for i in numbers):
-            raise ValueError(f"freeze: static_argnums={given_numbers!r}, but f has {count} positional parameters.")
+        if inspect.Parameter.VAR_POSITIONAL not in kinds and any(
+            not -count <= i < count for i in numbers
+        ):
+            raise ValueError(
+                f"freeze: static_argnums={given_numbers!r}, but f has {count} positional parameters."
+            )
         if inspect.Parameter.VAR_KEYWORD not in kinds and not set(names) <= set(known):
-            raise ValueError(f"freeze: static_argnames={given_names!r}, but f's parameters are {known}.")
+            raise ValueError(
+                f"freeze: static_argnames={given_names!r}, but f's parameters are {known}."
+            )
         either = {i: p.name for i, p in enumerate(parameters) if p.kind is p.POSITIONAL_OR_KEYWORD}
         if given_numbers is None:
             numbers = tuple(i for i, name in either.items() if name in names)

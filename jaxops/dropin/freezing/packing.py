@@ -29,7 +29,7 @@ _PACKED = {conv_p: packed_conv_p, var_conv_p: packed_var_conv_p}
 _TYPICAL_PIXELS = 4096
 _WINOGRADS = "winograd4", "winograd3", "winograd2"  # the first enlarges a kernel the most
 # Values. Reading more from memory in each call takes about as long as transforming them again.
-_LARGEST_TRANSFORMED = 1 << 21
+_LARGEST_TRANSFORMED = 1_100_000
 _CACHE_LINE = 64
 
 
@@ -45,15 +45,21 @@ class _Layer(NamedTuple):
         window = tuple(WindowAxis(a.taps, a.stride, a.dilation, "SAME") for a in geometry.window)
         strides, side = tuple(a.stride for a in window), round(_TYPICAL_PIXELS ** (1 / len(window)))
         size = tuple(side * min(stride, side) for stride in strides)
-        typical = ConvGeometry(size, window, geometry.groups, geometry.precision, casts=geometry.casts)
+        typical = ConvGeometry(
+            size, window, geometry.groups, geometry.precision, casts=geometry.casts
+        )
         return _Layer(Packing(kernel.shape[1:], strides, geometry.groups), typical, kernel.dtype)
 
     def fastest(self) -> str:
         shape, call = self.packing.shape, DECLARATIONS[packed_conv_p]
-        x = jax.ShapeDtypeStruct((1, 1, *self.geometry.input_size, shape[-2] * self.packing.groups), self.dtype)
+        x = jax.ShapeDtypeStruct(
+            (1, 1, *self.geometry.input_size, shape[-2] * self.packing.groups), self.dtype
+        )
         params = {"geometry": self.geometry, "packing": self.packing, "epilogue": Epilogue()}
         results: Any = call.results(x, **params)
-        return planning.plan(call, "cpu", [x, x], results, params | {"fills_spare_rows": False})["kernel"]
+        return planning.plan(call, "cpu", [x, x], results, params | {"fills_spare_rows": False})[
+            "kernel"
+        ]
 
     def packed_for(self, algorithm: str, keeps_plain: bool = False) -> Packing:
         return dataclasses.replace(self.packing, algorithm=algorithm, keeps_plain=keeps_plain)
@@ -71,7 +77,10 @@ def _size(packing: Packing) -> int:
     """In float32 values, or 0 if the algorithm cannot serve such a kernel."""
     kernel = [jax.ShapeDtypeStruct((1, *packing.shape), np.float32)]
     params = {"packing": packing, "size": 0}
-    return planning.plan(DECLARATIONS[pack_kernel_p], "cpu", kernel, kernel, params)["workspace_bytes"] // 4
+    return (
+        planning.plan(DECLARATIONS[pack_kernel_p], "cpu", kernel, kernel, params)["workspace_bytes"]
+        // 4
+    )
 
 
 def _choose(layer: _Layer) -> Packing:
@@ -102,7 +111,9 @@ def _pack(kernel: np.ndarray, packing: Packing, casts: Casts) -> jax.Array:
     # JAX takes over an aligned array without copying it.
     memory = np.empty(4 * size + _CACHE_LINE, np.uint8)
     packed = memory[-memory.ctypes.data % _CACHE_LINE :][: 4 * size].view(np.float32)[None]
-    call = planning.as_call(DECLARATIONS[pack_kernel_p], [kernel], [packed], {"packing": packing, "size": size})
+    call = planning.as_call(
+        DECLARATIONS[pack_kernel_p], [kernel], [packed], {"packing": packing, "size": size}
+    )
     cpu: Any = native.BACKENDS["cpu"].module
     cpu.pack(*call, bytes_of(kernel), bytes_of(packed))
     with eval_context(), jax.default_device(jax.devices("cpu")[0]):
@@ -123,7 +134,9 @@ def prepacking_into(store: Store, narrows: bool) -> Rule:
         require(weights.dtype in checks.WIDENING_TYPES, f"{weights.dtype} is not packed")
         require(weights.shape[0] == 1, "it is mapped over several kernels")
         require(weights.size <= checks.MAX_EXTENT, "its kernel is too large to pack")
-        packing, casts = store.once(_choose_with_casts, _Layer.like(weights, params["geometry"]), narrows)
+        packing, casts = store.once(
+            _choose_with_casts, _Layer.like(weights, params["geometry"]), narrows
+        )
         packed = store.made_from(match.function, kernel, _pack, packing, casts)
         store.release(match.function, kernel)
         params |= {
@@ -133,6 +146,7 @@ def prepacking_into(store: Store, narrows: bool) -> Rule:
             "fills_spare_rows": params["epilogue"] == Epilogue(),
         }
         operands = x, match.function.add_weight(packed), *match.equation.invars[2:]
-        return match.replace(_PACKED[match.equation.primitive].bind, *operands, implementation=None, **params)
+        primitive, params["implementation"] = _PACKED[match.equation.primitive], None
+        return [match.equation.replace(primitive=primitive, invars=[*operands], params=params)]
 
     return prepack

@@ -16,7 +16,17 @@ from jaxops._framework.custom_call import count_devices
 from jaxops._graph.atoms import equations_in
 from jaxops._graph.function import Function
 from jaxops._graph.tagging import tagged
-from jaxops._jax.core import DebugInfo, Jaxpr, Primitive, ShapedArray, Tracer, ad, batching, mlir, type_of
+from jaxops._jax.core import (
+    DebugInfo,
+    Jaxpr,
+    Primitive,
+    ShapedArray,
+    Tracer,
+    ad,
+    batching,
+    mlir,
+    type_of,
+)
 from jaxops.dropin.freezing.store import LazyWeight, Store
 from jaxops.dropin.freezing.variant import Variant
 
@@ -65,7 +75,9 @@ class Trace(NamedTuple):
 
 def _is_placed(x: Any) -> bool:
     if isinstance(x, jax.ShapeDtypeStruct):
-        return x.sharding is not None and not isinstance(getattr(x.sharding, 'mesh', None), jax.sharding.AbstractMesh)
+        return x.sharding is not None and not isinstance(
+            getattr(x.sharding, "mesh", None), jax.sharding.AbstractMesh
+        )
     return isinstance(x, jax.Array) and x.committed
 
 

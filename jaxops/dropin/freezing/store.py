@@ -45,7 +45,9 @@ def bytes_of(array: np.ndarray) -> np.ndarray:
 
 def _digest(weight: Any) -> Hashable:
     array = np.asarray(weight)
-    if array.T.flags.c_contiguous and not array.flags.c_contiguous:  # as PyTorch's kernels often are
+    if (
+        array.T.flags.c_contiguous and not array.flags.c_contiguous
+    ):  # as PyTorch's kernels often are
         return "transposed", _digest(array.T)
     return array.shape, array.dtype, hashlib.sha256(bytes_of(array).data).digest()
 

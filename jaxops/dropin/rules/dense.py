@@ -19,7 +19,11 @@ from jaxops.primitives.conv import CONVOLUTION
 
 
 def convolve(
-    wrt: str, first: jax.Array, second: jax.Array, samples: int, precision: jax.lax.Precision = jax.lax.Precision.HIGHEST
+    wrt: str,
+    first: jax.Array,
+    second: jax.Array,
+    samples: int,
+    precision: jax.lax.Precision = jax.lax.Precision.HIGHEST,
 ) -> jax.Array:
     """For matrices. `samples` divides the rows, and devices may share those out."""
     pixels = len(first) // samples

@@ -105,7 +105,10 @@ class Archive:
             count, types = self._manifest["exports"], self._manifest["weights"]
             blobs = (bytearray(self._zip.read(f"exports/{i}")) for i in range(count))
             exports = list(map(jax.export.deserialize, blobs))
-            weights = [_Weight(self, i, jnp.dtype(dtype), tuple(shape)) for i, (dtype, shape) in enumerate(types)]
+            weights = [
+                _Weight(self, i, jnp.dtype(dtype), tuple(shape))
+                for i, (dtype, shape) in enumerate(types)
+            ]
         return Contents(self._manifest, weights, exports)
 
     def read_weight(self, number: int) -> np.ndarray:
@@ -117,7 +120,9 @@ class Archive:
 
 
 class _Weight(LazyWeight):
-    def __init__(self, archive: Archive, number: int, dtype: np.dtype, shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, archive: Archive, number: int, dtype: np.dtype, shape: tuple[int, ...]
+    ) -> None:
         self._archive, self._number, self.dtype, self.shape = archive, number, dtype, shape
         self._held: np.ndarray | None = self._read()
 

@@ -4,48 +4,29 @@ JAX refuses to say whether `h > 8`, but it answers `h == 8` and `h % 2 == 1` wit
 question is recorded, and the saved graph is tried against the model at sizes that answer it with True.
 """
 
-import contextlib
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._jax import symbolic
+from jaxops._core import formulas
 from jaxops._jax.core import ShapedArray
 from jaxops.dropin.freezing.arguments import inputs_among, is_static
 from jaxops.dropin.freezing.program import Trace
-from jaxops.dropin.saving import sizes
+from jaxops.dropin.saving.sizes import Questions, size_at
 
-# By each equality that the trace took to be false, where it was asked.
-Questions = dict[str, str]
 Tracing = Callable[[Sequence[Any]], tuple[Trace, Any]]
 
 _DRAWS, _LARGEST_SIZE, _TRIES = 50_000, 2048, 4
 _TOLERANCE = 1e-2  # of the largest value; the two may round in different places
 
 
-@contextlib.contextmanager
-def recording(symbols: Mapping[str, Any]) -> Iterator[Questions]:
-    """JAX and jaxops ask many too, but theirs are written to be right at any size."""
-    questions: Questions = {}
-
-    def record(size: Any, other: Any) -> None:
-        frame: Any = inspect.currentframe()
-        caller = frame.f_back.f_back
-        if caller.f_globals.get("__name__", "").partition(".")[0] not in ("jax", "jaxops"):
-            questions[f"{size} == {other}"] = f"{caller.f_code.co_filename}:{caller.f_lineno}"
-
-    with symbolic.watching_equality(symbols.values(), record):
-        yield questions
-
-
 def _at(kind: Any, point: Mapping[str, int]) -> Any:
     if is_static(kind):
         return kind
-    shape = [sizes.evaluate(str(size), point) for size in kind.shape]
+    shape = [size_at(size, point) for size in kind.shape]
     return ShapedArray(shape, kind.dtype, weak_type=kind.weak_type)
 
 
@@ -60,7 +41,9 @@ def _agree(traces: Sequence[tuple[Trace, Any]], kinds: Sequence[Any]) -> bool:
     def results(trace: Trace) -> list[np.ndarray]:
         found = jax.jit(trace.as_callable())(*trace.arrays(), *inputs)
         is_key = [jnp.issubdtype(y.dtype, jax.dtypes.prng_key) for y in found]
-        return [np.asarray(y, complex) for y, skipped in zip(found, is_key, strict=True) if not skipped]
+        return [
+            np.asarray(y, complex) for y, skipped in zip(found, is_key, strict=True) if not skipped
+        ]
 
     def are_close(a: np.ndarray, b: np.ndarray) -> bool:
         limit = _TOLERANCE * np.abs(a[np.isfinite(a)]).max(initial=0)
@@ -73,7 +56,11 @@ def _agree(traces: Sequence[tuple[Trace, Any]], kinds: Sequence[Any]) -> bool:
 
 
 def check(
-    questions: Questions, facts: Mapping[str, Any], kinds: Sequence[Any], model: Tracing, saved: Tracing
+    questions: Questions,
+    facts: Mapping[str, Any],
+    kinds: Sequence[Any],
+    model: Tracing,
+    saved: Tracing,
 ) -> None:
     """`facts` are the signature's."""
     rng = np.random.default_rng(0)
@@ -81,14 +68,16 @@ def check(
     cost = np.sum([np.log(sides) for sides in draws.values()], 0)
     tried: list[dict[str, int]] = []
     for question, place in questions.items():
-        if any(sizes.evaluate(question, point) for point in tried):
+        if any(formulas.evaluate(question, point) for point in tried):
             continue
         with np.errstate(all="ignore"):
-            holds = [sizes.evaluate(each, draws) for each in (question, *facts["constraints"])]
+            holds = [formulas.evaluate(each, draws) for each in (question, *facts["constraints"])]
         found = np.flatnonzero(np.all(holds, 0))
         found = found[np.argsort(cost[found])]
         # The smallest first. Larger ones are for a model that cannot run there.
-        for draw in found[np.geomspace(1, len(found) / 2 + 1, _TRIES, dtype=int) - 1] if len(found) else ():
+        for draw in (
+            found[np.geomspace(1, len(found) / 2 + 1, _TRIES, dtype=int) - 1] if len(found) else ()
+        ):
             point = {name: int(sides[draw]) for name, sides in draws.items()}
             concrete = [_at(kind, point) for kind in kinds]
             try:

@@ -19,8 +19,9 @@ from jaxops._graph.canonical import canonical
 from jaxops._graph.constants import fold_constants
 from jaxops._graph.function import Function
 from jaxops._jax.core import Atom, ClosedJaxpr, JaxprEqn, Literal, Var, type_of
-from jaxops.dropin.saving import sizes, values
+from jaxops.dropin.saving import values
 from jaxops.dropin.saving.operations import operation_named, parameters_of
+from jaxops.dropin.saving.sizes import size_at
 from jaxops.dropin.saving.values import NoEncoding
 
 Graph = dict[str, Any]
@@ -87,9 +88,14 @@ class Writer:
         """An empty first argument has the symbols as its sizes, so that JAX can find them."""
         inputs = [Var(atom.aval) for atom in equation.invars]
         run = Function(inputs, [equation.replace(invars=[*inputs])], equation.outvars).as_callable()
-        shapes = [((0, *self.symbols), np.dtype(bool)), *((a.shape, a.dtype) for a in map(type_of, inputs))]
+        shapes = [
+            ((0, *self.symbols), np.dtype(bool)),
+            *((a.shape, a.dtype) for a in map(type_of, inputs)),
+        ]
         exporter = jax.export.export(
-            jax.jit(lambda _, *operands: run(*operands)), platforms=["cpu"], disabled_checks=export_checks()
+            jax.jit(lambda _, *operands: run(*operands)),
+            platforms=["cpu"],
+            disabled_checks=export_checks(),
         )
         try:
             self.exports.append(exporter(*(jax.ShapeDtypeStruct(*pair) for pair in shapes)))
@@ -119,7 +125,9 @@ class Writer:
         def operand(atom: Atom) -> Any:
             if isinstance(atom, Literal):
                 return self._constant(atom, atom.val)
-            return numbers[atom] if atom in numbers else self._constant(atom, function.weights[atom])
+            return (
+                numbers[atom] if atom in numbers else self._constant(atom, function.weights[atom])
+            )
 
         for equation in function.equations:
             name, parameters = self._step(equation)
@@ -141,7 +149,7 @@ class Reader:
 
     @functools.cached_property
     def _size_of(self) -> Callable[[str], Any]:
-        return functools.cache(functools.partial(sizes.evaluate, sizes=self.sizes))
+        return functools.cache(functools.partial(size_at, sizes=self.sizes))
 
     def _decoded(self, stored: Any) -> Any:
         match stored:

@@ -55,14 +55,18 @@ def _gather(x: jax.Array, indices: jax.Array, numbers: Any, sizes: Any, *how: An
 def _scatter(function: Callable[..., Any]) -> Operation:
     def run(*given: Any) -> jax.Array:
         *operands, is_sorted, is_unique, mode = given
-        return function(*operands, indices_are_sorted=is_sorted, unique_indices=is_unique, mode=mode)
+        return function(
+            *operands, indices_are_sorted=is_sorted, unique_indices=is_unique, mode=mode
+        )
 
     return Operation(run, "dimension_numbers indices_are_sorted unique_indices mode")
 
 
 def _scan(*given: Any) -> list[jax.Array]:
     *operands, body, counts, length, reverse, unroll = given
-    return replay_scan(body, operands, counts, {"length": length, "reverse": reverse, "unroll": unroll})
+    return replay_scan(
+        body, operands, counts, {"length": length, "reverse": reverse, "unroll": unroll}
+    )
 
 
 def _while(*given: Any) -> list[jax.Array]:
@@ -85,7 +89,9 @@ _PASSING = "copy", "device_put", "name", "sharding_constraint", "stop_gradient"
 OPERATIONS = {
     **dict.fromkeys(_PASSING, _IDENTITY),
     **_named("abs add ceil clamp cos div eq erf erfc exp exp2 expm1 floor ge gt is_finite le log"),
-    **_named("log1p logistic lt max min mul ne neg pow rem rsqrt select_n sign sin sqrt square sub"),
+    **_named(
+        "log1p logistic lt max min mul ne neg pow rem rsqrt select_n sign sin sqrt square sub"
+    ),
     **_named("tanh shift_left shift_right_arithmetic shift_right_logical"),
     **{name: Operation(getattr(lax, f"bitwise_{name}")) for name in ("and", "not", "or", "xor")},
     "add_any": Operation(lax.add),

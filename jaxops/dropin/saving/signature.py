@@ -9,15 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxops._core import formulas
 from jaxops._jax import symbolic
 from jaxops.dropin.freezing.arguments import inputs_among, is_static, statics_among
-from jaxops.dropin.saving import sizes, values
+from jaxops.dropin.saving import values
+from jaxops.dropin.saving.sizes import size_at
 
 
 def symbols_among(kinds: Sequence[Any]) -> dict[str, Any]:
     """By name."""
     found = [n for kind in inputs_among(kinds) for n in kind.shape if jax.export.is_symbolic_dim(n)]
-    names = sorted({name for size in found for name in sizes.names_in(str(size))})
+    names = sorted({name for size in found for name in formulas.names_in(size)})
     return {name: jax.export.symbolic_shape(name, scope=found[0].scope)[0] for name in names}
 
 
@@ -40,7 +42,11 @@ def _encoded_statics(kinds: Sequence[Any]) -> list[Any]:
 def _described(structure: Any, kinds: Sequence[Any], statics: dict[int, Any]) -> str:
     def describe(path: Any, i: int) -> str:
         name = ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
-        return f"{name}={statics[i]!r}" if i in statics else f"{name}: {kinds[i].dtype}{list(kinds[i].shape)}"
+        return (
+            f"{name}={statics[i]!r}"
+            if i in statics
+            else f"{name}: {kinds[i].dtype}{list(kinds[i].shape)}"
+        )
 
     leaves = jax.tree.leaves_with_path(structure.unflatten(range(len(kinds))))
     return ", ".join(describe(*leaf) for leaf in leaves) or "no array"
@@ -74,7 +80,7 @@ class Signature:
         constraints = symbolic.constraints_of(next(iter(symbols.values()))) if symbols else []
         facts = {
             "symbols": list(symbols),
-            "constraints": [c for c in constraints if sizes.names_in(c) <= symbols.keys()],
+            "constraints": [c for c in constraints if symbols.keys() >= {*formulas.names_in(c)}],
             "statics": _encoded_statics(kinds),
         }
         return Signature(exported, facts)
@@ -107,6 +113,6 @@ class Signature:
         except ValueError as error:
             raise refusal() from error
         found = dict(zip(self.facts["symbols"], empty.shape[1:], strict=True))
-        if not all(sizes.evaluate(constraint, found) for constraint in constraints):
+        if not all(size_at(constraint, found) for constraint in constraints):
             raise refusal()
         return found

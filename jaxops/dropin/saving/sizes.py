@@ -1,56 +1,71 @@
-"""Evaluates the formulas in which JAX prints symbolic sizes and constraints, without `eval`."""
+"""Symbolic sizes, as a model is traced for saving and as it is loaded."""
 
-import ast
-import functools
+import contextlib
+import inspect
+import numbers
 import operator
-from collections.abc import Callable, Mapping
+import types
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxops._core import formulas
+from jaxops._core.formulas import Size
+from jaxops._jax import symbolic
 from jaxops._jax.core import max_dim, min_dim
 
-_OPERATORS: dict[type, Callable[..., Any]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Pow: operator.pow},
-    **{ast.Eq: operator.eq, ast.GtE: operator.ge, ast.LtE: operator.le},
-}
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "floordiv": operator.floordiv,
-    "mod": operator.mod,
-    "max": lambda a, b: np.maximum(a, b) if _has_array(a, b) else max_dim(a, b),
-    "min": lambda a, b: np.minimum(a, b) if _has_array(a, b) else min_dim(a, b),
-}
+# By each equality that a trace took to be false, where it was asked.
+Questions = dict[str, str]
+
+_ON_SIZES = types.SimpleNamespace(
+    floor_divide=operator.floordiv, mod=operator.mod, maximum=max_dim, minimum=min_dim
+)
+_SIDES = np.arange(1, 1 << 16)
+_SIMPLIFIED = "__floordiv__", "max", "rmax", "min", "rmin"
 
 
-def _has_array(*values: Any) -> bool:
-    return any(isinstance(value, np.ndarray) for value in values)
+def size_at(formula: Size, sizes: Mapping[str, Size]) -> Size:
+    """`sizes` may be symbolic themselves, as under `ragged.vmap`."""
+    return formulas.evaluate(formula, sizes, _ON_SIZES)
 
 
-@functools.lru_cache(4096)
-def _parsed(formula: str) -> ast.expr:
-    return ast.parse(formula.strip().replace("^", "**"), mode="eval").body
+def _least(name: str, symbol: Size) -> int:
+    own = (c for c in symbolic.constraints_of(symbol) if formulas.names_in(c) == [name])
+    holds = [_SIDES > 0, *(formulas.evaluate(constraint, {name: _SIDES}) for constraint in own)]
+    return int(_SIDES[np.argmax(np.all(holds, 0))])
 
 
-def names_in(formula: str) -> set[str]:
-    names = {node.id for node in ast.walk(_parsed(formula)) if isinstance(node, ast.Name)}
-    return names - _FUNCTIONS.keys()
+def _note(questions: Questions, size: Size, other: Any) -> None:
+    """Not for JAX's and our own questions, whose code is written to be right at any size."""
+    frame: Any = inspect.currentframe()
+    while frame.f_code.co_name in ("_note", "answer", "method", "__ne__"):
+        frame = frame.f_back
+    is_size = isinstance(other, numbers.Integral) or getattr(other, "scope", None) is size.scope
+    if is_size and frame.f_globals.get("__name__", "").partition(".")[0] not in ("jax", "jaxops"):
+        questions[f"{size} == {other}"] = f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def evaluate(formula: str, sizes: Mapping[str, Any]) -> Any:
-    """`sizes` has an int, another symbolic size or a NumPy array for each name."""
+@contextlib.contextmanager
+def tracing_with(symbols: Mapping[str, Size]) -> Iterator[Questions]:
+    """Gives equal sizes one form, or JAX could not add a strided block to its shortcut."""
+    questions: Questions = {}
+    least = {name: _least(name, symbol) for name, symbol in symbols.items()}
 
-    def value(node: ast.expr) -> Any:
-        match node:
-            case ast.Constant(int(number)):
-                return number
-            case ast.Name(name):
-                return sizes[name]
-            case ast.UnaryOp(ast.USub(), operand):
-                return -value(operand)
-            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
-                return _OPERATORS[type(op)](value(left), value(right))
-            case ast.Call(ast.Name(name), operands):
-                return _FUNCTIONS[name](*map(value, operands))
-        raise ValueError(f"{formula!r} is no formula for a size")
+    def answer(name: str, size: Size, *others: Any) -> Any:
+        found = symbolic.ORIGINALS[name](size, *others)
+        if name == "__bool__":
+            _note(questions, size, 0)
+        elif name == "__eq__" and not found:
+            _note(questions, size, *others)
+        elif name in _SIMPLIFIED and jax.export.is_symbolic_dim(found):
+            return (
+                formulas.simplified(found, least)
+                if least.keys() >= {*formulas.names_in(found)}
+                else found
+            )
+        return found
 
-    return value(_parsed(formula))
+    with symbolic.answering(symbols.values(), answer):
+        yield questions

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._calling.ragged_batch import check_tensor
-from jaxops._core import pixels
+from jaxops._core import formulas, pixels
 from jaxops._core.parameters import Bounds
 from jaxops._jax.core import JaxprEqn
 from jaxops.lod import LoDTensor, concrete, resize_rows
@@ -132,11 +132,11 @@ class BatchArguments:
             )
             yield length < least, side.argument, problem
         for size in trace.windowed:
-            yield symbols.evaluate(size, sides, xp) < 1, 0, "for which a layer comes out empty"
+            yield formulas.evaluate(size, sides, xp) < 1, 0, "for which a layer comes out empty"
         for i, x in self.tensors.items():
             problem = f"but f needs {trace.shapes[i][: x.rank]} in terms of x's sides; resize it"
             for length, size in zip(sizes[i], trace.shapes[i], strict=False):
-                yield length != symbols.evaluate(size, sides, xp), i, problem
+                yield length != formulas.evaluate(size, sides, xp), i, problem
 
     def lay_out(
         self, trace: Trace, excluded: Sequence[Region], plain_divisions: Set[JaxprEqn]

@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxops._core import pixels
+from jaxops._core import formulas, pixels
 from jaxops._core.parameters import Bounds
 from jaxops._jax.core import ShapedArray, Tracer
 from jaxops.ragged.lifting import symbols
@@ -151,7 +151,7 @@ class Batch:
 
     def size(self, size: Size) -> jax.Array:
         """The value of a size in each sample, `(B,)`."""
-        value = symbols.evaluate(size, self.sides, jnp)
+        value = formulas.evaluate(size, self.sides, jnp)
         return jnp.broadcast_to(jnp.asarray(value, jnp.int32), self.present.shape)
 
     def lengths(self, size: Size) -> jax.Array:

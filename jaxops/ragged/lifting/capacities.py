@@ -8,11 +8,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxops._core import checks
+from jaxops._core import checks, formulas
 from jaxops._core.parameters import Bounds
 from jaxops._graph.rewriting import require
 from jaxops._jax.core import JaxprEqn
-from jaxops.ragged.lifting import envelope, formulas, symbols
+from jaxops.ragged.lifting import envelope, symbols
 from jaxops.ragged.lifting.domain import Domain
 from jaxops.ragged.lifting.symbols import Shape, Size
 
@@ -90,22 +90,22 @@ class Capacities:
     def is_paired(self, shape: Shape) -> bool:
         """Whether it pairs positions with other positions, as attention's scores do."""
         sizes = symbols.spatial_sizes(shape)
-        names = [name for size in sizes for name in symbols.names_in(size)]
+        names = [name for size in sizes for name in formulas.names_in(size)]
         arguments = {self.sides[name].argument for name in names}
         return len(sizes) > 1 and (len(set(names)) < len(names) or len(arguments) > 1)
 
     def at_every_size(self, *sizes: Size) -> list[np.ndarray]:
         """Evaluates formulas in one and the same symbol at each value that it can have."""
-        names = {name for size in sizes for name in symbols.names_in(size)}
+        names = {name for size in sizes for name in formulas.names_in(size)}
         require(len(names) == 1, f"a size of {sizes[0]} mixes the sample's axes")
         (name,) = names
         tried = np.arange(self.sides[name].least, self.sides[name].most + 1)
-        return [np.broadcast_to(symbols.evaluate(n, {name: tried}), tried.shape) for n in sizes]
+        return [np.broadcast_to(formulas.evaluate(n, {name: tried}), tried.shape) for n in sizes]
 
     def _linear_bound(self, size: Size) -> _LinearBound:
         if size not in self._linear_bounds:
             (values,) = self.at_every_size(size)
-            side = self.sides[symbols.names_in(size)[0]]
+            side = self.sides[formulas.names_in(size)[0]]
             lengths = side.unit * np.arange(side.least, side.most + 1)
             slope = values[-1] / lengths[-1]
             excess = max((values - slope * lengths).max(), 0)
@@ -138,7 +138,7 @@ class Capacities:
         if sizes not in self.bounds:
             if self.may_repeat:
                 rows = self.count * math.prod(self.extents(sizes))
-            elif self.is_paired(sizes) or any(len(symbols.names_in(n)) > 1 for n in sizes):
+            elif self.is_paired(sizes) or any(len(formulas.names_in(n)) > 1 for n in sizes):
                 rows = envelope.most_in_total(math.prod(sizes), self.domain, self.count)
             else:
                 rows = self._rows(list(map(self._linear_bound, sizes)))

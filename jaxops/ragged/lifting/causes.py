@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import jax
 import numpy as np
 
+from jaxops._core import formulas
 from jaxops._graph.atoms import equations_in
 from jaxops._jax.core import type_of
 from jaxops.ragged.lifting import refusal, symbols
@@ -41,8 +42,8 @@ def _of_unequal(guard: Guard, trace: Trace) -> str | None:
     sides = np.arange(1, 8 * _MULTIPLES)
     is_equal = guard._replace(answer=True).holds({name: sides})
     if step := next((n for n in range(2, _MULTIPLES) if is_equal[n - 1 :: n].all()), None):
-        own = (str(n) for n in trace.function.arguments[0].shape if name in symbols.names_in(n))
-        unit = symbols.evaluate(next(own, "1"), {name: 1})
+        own = (str(n) for n in trace.function.arguments[0].shape if name in formulas.names_in(n))
+        unit = formulas.evaluate(next(own, "1"), {name: 1})
         return (
             f"{needs} That holds if the {name} divides by {step * unit}; pass that as multiple_of, "
             "and crop or pad the samples."
@@ -63,7 +64,7 @@ def _of_shapes(guards: Iterable[Guard], text: str, trace: Trace) -> str | None:
     ]
     if found := next(filter(None, (_of_unequal(guard, trace) for guard in unequal)), None):
         return found
-    if fixed := next((guard for guard in unequal if not symbols.names_in(guard.right)), None):
+    if fixed := next((guard for guard in unequal if not formulas.names_in(guard.right)), None):
         return (
             f"it needs {fixed.left} to be {fixed.right}. Resize the sample to a fixed size, or "
             "make the other array follow it, as table[:n] or jax.image.resize does."

@@ -16,9 +16,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._core import checks
+from jaxops._core import checks, formulas
 from jaxops._jax import symbolic
-from jaxops.ragged.lifting import formulas, symbols
+from jaxops.ragged.lifting import symbols
 from jaxops.ragged.lifting.guards import RELATIONS, Guard
 from jaxops.ragged.lifting.symbols import Size
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.ragged.lifting import symbols
+from jaxops._core import formulas
 from jaxops.ragged.lifting.domain import Domain
 from jaxops.ragged.lifting.symbols import Size
 
@@ -90,7 +90,7 @@ def _over_cells(size: Size, domain: Domain) -> tuple[np.ndarray, list[tuple[np.n
     """In each cell, the most that the size is; and for each argument that it depends on, the least
     product of those sides and the most that it adds up to over a batch.
     """
-    names = symbols.names_in(size)
+    names = formulas.names_in(size)
     count = round(_CELLS ** (1 / len(names)))
     cuts = [_cut(domain.least[n], max(domain.most[n], domain.least[n]), count) for n in names]
     lows, highs = (
@@ -104,7 +104,7 @@ def _over_cells(size: Size, domain: Domain) -> tuple[np.ndarray, list[tuple[np.n
     ]
     fits = np.logical_and.reduce([area <= max(limit, np.min(area)) for area, limit in areas])
     cells = {name: _Interval(lows[name][fits], highs[name][fits]) for name in names}
-    highest = symbols.evaluate(size, cells, _Interval).high  # type: ignore[arg-type]
+    highest = formulas.evaluate(size, cells, _Interval).high
     return highest, [(np.asarray(area)[fits], limit) for area, limit in areas]
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxops._core import formulas
 from jaxops._graph import moves, views
 from jaxops._graph.canonical import canonical
 from jaxops._graph.function import Function
@@ -62,7 +63,7 @@ _ON_SCALARS: dict[str, Callable[..., Any]] = {
 
 
 def _concretized(value: Any, sides: Sides) -> Any:
-    return symbols.substituted(value, lambda size: symbols.evaluate(size, sides))
+    return symbols.substituted(value, lambda size: formulas.evaluate(size, sides))
 
 
 def _key(value: Any) -> Hashable:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxops.ragged.lifting import symbols
+from jaxops._core import formulas
 
 RELATIONS = {
     "==": operator.eq,
@@ -30,14 +30,14 @@ class Guard(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*symbols.names_in(self.left), *symbols.names_in(self.right)]))
+        return list(dict.fromkeys([*formulas.names_in(self.left), *formulas.names_in(self.right)]))
 
     @property
     def difference(self) -> str:
         return f"{self.left} - ({self.right})"
 
     def holds(self, sides: Sides, xp: ModuleType = np) -> Any:
-        left, right = (symbols.evaluate(size, sides, xp) for size in (self.left, self.right))
+        left, right = (formulas.evaluate(size, sides, xp) for size in (self.left, self.right))
         return RELATIONS[self.relation](left, right) == self.answer
 
     def negated(self) -> "Guard":

@@ -1,20 +1,17 @@
 """Helpers for symbolic sizes: formulas in a sample's sides, as `jax.export` makes them."""
 
 import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping
-from types import CodeType, ModuleType
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
+from jaxops._core.formulas import Size
 from jaxops._graph.atoms import equations_in
 from jaxops._jax.core import Jaxpr
 
-Size = Any  # an int, or one of JAX's symbolic expressions, whose class is private
 Shape = tuple[Size, ...]
 
 is_symbolic = jax.export.is_symbolic_dim
@@ -53,26 +50,6 @@ def substituted(value: Any, number_for: Callable[[Size], Any]) -> Any:
         }
         return dataclasses.replace(value, **fields)  # type: ignore[type-var]
     return value
-
-
-def _functions(xp: ModuleType) -> dict[str, Any]:
-    return {"floordiv": xp.floor_divide, "mod": xp.mod, "max": xp.maximum, "min": xp.minimum}
-
-
-@functools.lru_cache(4096)
-def _compiled(formula: str) -> CodeType:
-    """JAX exposes a formula only as text, which is Python apart from `^` for powers."""
-    return compile(formula.replace("^", "**"), "<size>", "eval")
-
-
-def names_in(size: Size) -> list[str]:
-    return [name for name in _compiled(str(size)).co_names if name not in _functions(np)]
-
-
-def evaluate(size: Size, values: Mapping[str, Any], xp: ModuleType = np) -> Any:
-    """`values` has an array for each symbol."""
-    with np.errstate(all="ignore"):  # a guard's divisor may be 0 where an earlier guard fails
-        return eval(_compiled(str(size)), _functions(xp), values)
 
 
 def flattens(old: Shape, new: Shape) -> bool:

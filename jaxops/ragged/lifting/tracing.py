@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxops._core import formulas
 from jaxops._framework.factory import DECLARATIONS
 from jaxops._graph.atoms import arrays_of, equations_in
 from jaxops._jax import branchless
 from jaxops._jax.core import ClosedJaxpr, Jaxpr, JaxprEqn, ShapedArray, type_of
 from jaxops.dropin.freeze import thawed
-from jaxops.ragged.lifting import custom_derivatives, formulas, symbols
+from jaxops.ragged.lifting import custom_derivatives, symbols
 from jaxops.ragged.lifting.batch import with_shape
 from jaxops.ragged.lifting.capacities import named_axes
 from jaxops.ragged.lifting.comparisons import Assumptions, new_scope
@@ -105,7 +106,7 @@ def _at_shapes(function: SampleFunction, shapes: list[Shape]) -> Trace:
 
 def concretely(function: SampleFunction, sides: Mapping[str, int]) -> Trace:
     """Traces at these sides, as a Python loop over the samples would."""
-    shapes = [tuple(int(symbols.evaluate(n, sides)) for n in a.shape) for a in function.arguments]
+    shapes = [tuple(int(formulas.evaluate(n, sides)) for n in a.shape) for a in function.arguments]
     return _at_shapes(function, shapes)
 
 
@@ -153,7 +154,7 @@ def _sizes_to_unify(trace: Trace, free: set[str]) -> tuple[str, str] | None:
     """One of the `free` symbols, and a size of x's that the failed trace compared it with."""
     for guard in reversed(trace.guards):
         for own, other in ((guard.left, guard.right), (guard.right, guard.left)):
-            names = symbols.names_in(other)
+            names = formulas.names_in(other)
             if guard.relation == "==" and own in free and names and free.isdisjoint(names):
                 return own, other
     return None

@@ -18,9 +18,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxops._core import formulas
 from jaxops._graph.atoms import equations_in
 from jaxops._jax.core import set_xla_metadata
-from jaxops.ragged.lifting import causes, formulas, refusal, symbols, tracing
+from jaxops.ragged.lifting import causes, refusal, symbols, tracing
 from jaxops.ragged.lifting.comparisons import Assumptions
 from jaxops.ragged.lifting.domain import Domain, common_sizes_first, longest
 from jaxops.ragged.lifting.equivalence import Comparison, compare
@@ -73,7 +74,7 @@ class _Verifier:
 
     def _size(self, sides: _Sides) -> tuple[int, ...]:
         sizes = symbols.spatial_sizes(self.main.shapes[0])
-        return tuple(int(symbols.evaluate(n, sides)) for n in sizes)
+        return tuple(int(formulas.evaluate(n, sides)) for n in sizes)
 
     def _traced(self, sides: _Sides, known: Assumptions | None = None) -> Trace:
         # JAX's caches can take a symbol for the number that it is said to equal. The metadata keeps
@@ -156,7 +157,7 @@ class _Verifier:
 
     def _is_equal_only_when_tiny(self, guard: Guard) -> bool:
         """Whether it equates formulas such as `h` and `ceil(h / 2)`, which differ for large h."""
-        left, right = map(symbols.names_in, (guard.left, guard.right))
+        left, right = map(formulas.names_in, (guard.left, guard.right))
         if guard.relation != "==" or len(left) != 1 or left != right:
             return False
         return bool(formulas.values(guard.difference, self.main.least)[-256:].all())
@@ -266,7 +267,7 @@ def _check_integers(trace: Trace, domain: Domain) -> None:
     grid = functools.cache(lambda: domain.sides(domain.grid().astype(float)))
     for equation in equations_in(trace.jaxpr):
         if equation.primitive.name == "dim_as_value":
-            largest = np.abs(symbols.evaluate(equation.params["dim"], grid())).max(initial=0)
+            largest = np.abs(formulas.evaluate(equation.params["dim"], grid())).max(initial=0)
             if largest > np.iinfo(np.int32).max:
                 reason = f"{equation.params['dim']} can pass 32 bits; give x a smaller max_size"
                 raise refusal.refusal_of(equation, reason)

@@ -35,7 +35,7 @@ def store(name, make, inputs):
 
 
 jax.config.update("jax_traceback_in_locations_limit", 0)  # no paths in the file
-store(jaxops.__version__, function.every_direction, function.example_inputs())
+store("0.1.0", function.every_direction, function.example_inputs())
 store("whole_model", whole_model.every_layer, whole_model.example_inputs())
 store("ragged_ranks", ranks.every_rank, ranks.example_inputs())
 store("products_and_rows", products_and_rows.attention, products_and_rows.example_inputs())

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._core import formulas
 from jaxops._core.parameters import Bounds
 from jaxops._core.rows import resize_rows
 from jaxops.ragged.lifting import symbols
@@ -100,7 +101,7 @@ def _reshape(match: RaggedMatch) -> Value:
             batch.capacities.require_detours()
         return _regrouped(batch, x, shape)
     sizes, capacities = symbols.spatial_sizes(shape), batch.capacities
-    if any(len(symbols.names_in(size)) > 1 for size in sizes):
+    if any(len(formulas.names_in(size)) > 1 for size in sizes):
         bounds = Bounds(len(x.data), capacities.extents(sizes))
         capacities.bounds.setdefault(capacities.representative(sizes), bounds)
     flat = x.data.reshape(len(x.data), math.prod(symbols.pixel_shape(shape)))

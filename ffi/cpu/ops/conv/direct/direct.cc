@@ -133,6 +133,10 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
   const PostOps<T> all_post_ops(problem.target(), target_width, target_width, epilogue.bias,
                                 epilogue.residual, epilogue.activation);
 
+  // A kernel that exceeds L2 is prefetched one chunk ahead, in place of the pixels.
+  const bool streams_kernel = packed.data && layer.groups == 1 &&
+                              exceeds_l2(layer, double(layer.kernel_size()) / kLanes<T>);
+
   // A piece's first block is not prefetched, so a prepacked kernel is split into few pieces.
   const int64_t all = blocking.items(), few = std::min(all, std::max(2 * workers.count(), all / 8));
   const int64_t pieces = workers.pieces(packed.data ? few : all);
@@ -178,6 +182,14 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
       for (int64_t c = 0; c < chunks.size(); ++c) {
         const PatchChunk chunk = chunks[c];
         const ProductShape shape{height, targets.size(), chunk.depth() << layer.paired};
+        if (const bool is_last = c + 1 == chunks.size(); streams_kernel) {
+          prefetcher.clear();
+          if (index + is_last < items.end) {
+            packed.enqueue_prefetch(prefetcher, 0, rows_of(chunks[is_last ? 0 : c + 1]),
+                                    blocking.targets[blocking[index + is_last].target_part]);
+          }
+          prefetcher.pace(shape.products());
+        }
         if (chunk.channels.begin == 0 || problem.source().converts())
           patches.locate(runs, chunk, channels_of(groups, group_sources, chunk.channels));
         for (int64_t group = groups.begin; group < groups.end; ++group) {

@@ -39,15 +39,24 @@ std::optional<Estimate> estimate(const Layer& layer, int64_t workers) {
 void make_pairs(const ConvProblem<float>& problem, BFloat16* to, const Workers& workers) {
   const int64_t pixels = problem.images.input_pixels(), channels = problem.layer.input_channels;
   const int64_t pitch = 2 * count_pairs(problem.layer);
-  workers.for_cost(double(pixels * pitch) / 2).for_ranges(pixels, 1, [&](Range range) {
-    problem.x.visit([&](auto* from) {
-      for (int64_t pixel = range.begin; pixel < range.end; ++pixel) {
-        for_vectors<float>(pitch, [=](int64_t i, auto lanes) JAXOPS_LAMBDA {
-          const auto values = read(from + pixel * channels + i, channels - i);
-          detail::store_halves(to + pixel * pitch + i, narrow_for_pairs(values), lanes);
-        });
-      }
+  workers.for_cost(double(pixels * pitch)).for_ranges(pixels, 1, [&](Range range) {
+    // All at once, to the end of their place, and then spread out: a pixel may have few channels.
+    const int64_t size = range.size() * channels;
+    BFloat16* const together = to + range.end * pitch - size;
+    (problem.x + range.begin * channels).visit([&](auto* from) {
+      for_vectors<float>(size, [=](int64_t i, auto lanes) JAXOPS_LAMBDA {
+        detail::store_halves(together + i, narrow_for_pairs(read(from + i, lanes)), lanes);
+      });
     });
+    const auto spread = [&](auto count) {
+      for (int64_t i = 0; i < range.size(); ++i) {
+        BFloat16* const pixel = to + (range.begin + i) * (count + 1);
+        std::memmove(pixel, together + i * count, count * sizeof(BFloat16));
+        pixel[count] = {};
+      }
+    };
+    // For RGB, a constant size saves a call for each pixel.
+    if (pitch > channels) channels == 3 ? spread(Constant<3>()) : spread(channels);
   });
 }
 
