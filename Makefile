@@ -58,7 +58,8 @@ bench: build $(VENV)/.bench $(VENV)/.examples
 
 bench-inference: build $(VENV)/.engines
 	$(PIP) install --no-deps --group openvino
-	$(RUN) -m benchmarks --suites inference served texts $(ARGS)
+	$(RUN) -m benchmarks --suites inference bfloat16_inference served texts $(ARGS)
+	$(RUN) -m benchmarks.shipping
 
 lint: $(VENV)/.lint $(VENV)/.build $(VENV)/.test
 	$(RUN) -m ruff check

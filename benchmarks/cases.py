@@ -248,6 +248,7 @@ class Served:
     batch: int
     size: int
     tag: str = ""
+    precision: str = "float32"
 
     def images(self) -> np.ndarray:
         return normal((self.batch, self.size, self.size, 3))[0]

@@ -70,6 +70,8 @@ def _check_agreement(case: cases.Case, entrants: Sequence[Entrant], records: lis
     tolerance = NETWORK_TOLERANCE if is_network else LAYER_TOLERANCE
     if getattr(case, "dtype", "") == "bfloat16":
         tolerance = BFLOAT16_TOLERANCE
+    if getattr(case, "precision", "") == "bfloat16":
+        tolerance = NETWORK_TOLERANCE
     first = None
     for entrant, record in zip(entrants, records, strict=True):
         values = record.pop("values", None)

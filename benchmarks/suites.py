@@ -176,6 +176,7 @@ VS_ENGINES = Figure(
 VS_ALL_ENGINES = VS_ENGINES._replace(
     title="vs the best engine", columns=(*VS_ENGINES.columns, "PyTorch")
 )
+VS_OPENVINO = Figure("vs OpenVINO", ("jaxops", "OpenVINO"))
 TWO_CORES = Figure("speed-up", ("two cores", "one core"))
 TEN_TIMES = ("batch", "10 x batch")
 
@@ -410,6 +411,7 @@ SUITES = {
         inference.CASES,
         lambda _: [
             Entrant("freeze", "jaxops"),
+            Entrant("loaded", "jaxops", "loaded", own_process=True),
             Entrant("ONNX Runtime", "onnxruntime"),
             Entrant("OpenVINO", "openvino"),
         ],
@@ -418,6 +420,30 @@ SUITES = {
             Target(VS_ENGINES, MEAN, 1.3, "batch 1"),
             Target(VS_ENGINES, MEAN, 1.15, "batch 8"),
             Target(VS_ENGINES, "least", 1.0),
+            Target(Figure("loaded vs freeze", ("loaded", "freeze")), MEAN, 0.95),
+        ),
+        weight=8,
+        turn=4,
+    ),
+    "bfloat16_inference": Suite(
+        'Inference at batch 1 under `freeze(precision="bfloat16")`, against our own float32 and '
+        "OpenVINO's defaults, which are bfloat16 where the CPU has that arithmetic",
+        [dataclasses.replace(c, precision="bfloat16") for c in inference.CASES if c.batch == 1],
+        lambda _: [
+            Entrant("jaxops", "jaxops"),
+            Entrant(
+                "float32",
+                "jaxops",
+                change=functools.partial(dataclasses.replace, precision="float32"),
+                own_process=True,
+            ),
+            Entrant("OpenVINO", "openvino"),
+        ],
+        (
+            Target(VS_OPENVINO, MEAN, 1.15),
+            Target(VS_OPENVINO, "least", 0.9),
+            Target(VS_FLOAT32, MEAN),
+            Target(VS_FLOAT32, "least", 1.0),
         ),
         weight=8,
         turn=4,

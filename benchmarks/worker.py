@@ -25,7 +25,7 @@ class WorkerError(Exception):
     """The engine raised, or its process ended."""
 
 
-def _resident(field: str) -> int:
+def resident_bytes(field: str) -> int:
     found = re.search(rf"{field}:\s*(\d+) kB", pathlib.Path("/proc/self/status").read_text())
     return int(found[1]) * 1024 if found else 0
 
@@ -35,7 +35,7 @@ def _reset_peak_memory() -> int | None:
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
         pathlib.Path("/proc/self/clear_refs").write_text("5")
-        return _resident("VmRSS")
+        return resident_bytes("VmRSS")
     return None
 
 
@@ -91,7 +91,7 @@ class _Engine:
     def peak_bytes(self, key: int) -> int | None:
         """Of the whole process, since the last first step began or ended."""
         floor = self.floors[key]
-        return floor and _resident("VmHWM") - floor
+        return floor and resident_bytes("VmHWM") - floor
 
     def time(self, key: int, seconds: float, warms: bool) -> list[float]:
         """Each step's time, for at least one step after the one that `warms`."""

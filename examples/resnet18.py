@@ -26,6 +26,7 @@ import jaxops
 
 PHOTOGRAPHS = "chelsea", "coffee", "rocket"
 BLOCKS = [f"layer{stage}.{index}" for stage in range(1, 5) for index in range(2)]
+MEAN, DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 TOLERANCE = 1e-4
 
 Weights = Mapping[str, Any]
@@ -84,7 +85,7 @@ class ResNet18(nnx.Module):
 def photograph(name: str, height: int) -> np.ndarray:
     image = getattr(skimage.data, name)()
     image = skimage.transform.resize(image, (height, height * image.shape[1] // len(image)))
-    return ((image - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)).astype(np.float32)
+    return ((image - MEAN) / DEVIATION).astype(np.float32)
 
 
 def centre(image: np.ndarray, size: int) -> np.ndarray:

@@ -10,7 +10,7 @@ NEWEST_TESTS ?= tests/transforms tests/dropin tests/whole_model tests/flax_modul
   tests/test_docs.py tests/robustness/test_memory.py::test_freed_memory_is_kept \
   $(addprefix tests/core/test_,$(addsuffix .py,channels_first complex errors lod lowering)) \
   $(addprefix tests/layers/test_,$(addsuffix .py,batch_norm batch_norm_modules batches ragged_layers)) \
-  $(addprefix tests/lifting/test_,calls.py layers.py sequences.py) $(addprefix tests/freezing/test_,contract.py libraries.py)
+  $(addprefix tests/lifting/test_,calls.py layers.py sequences.py) $(addprefix tests/freezing/test_,contract.py libraries.py like_jit.py) tests/saving
 # Every test runs, on one of its parameters, which depends on the version.
 NEWEST_OPTIONS ?= --sample 1 --ignore tests/flax_modules/test_digits.py \
   --ignore tests/shipped/test_planted_faults.py

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -182,9 +183,8 @@ def _forcing(kernel: str, case: cases.Conv) -> Program:
     return dataclasses.replace(program, step=step)
 
 
-def _frozen(model: Callable[..., Any], *arrays: Any, **facts: float) -> Program:
+def _frozen(frozen: Callable[..., Any], *arrays: Any, **facts: float) -> Program:
     inputs, start = jax.device_put(arrays), time.perf_counter()
-    frozen = jaxops.freeze(model)
     jax.block_until_ready(frozen(*inputs))
     facts["compile_seconds"] = time.perf_counter() - start
     size = sum(x.nbytes for x in jax.tree.leaves(inputs))
@@ -193,12 +193,21 @@ def _frozen(model: Callable[..., Any], *arrays: Any, **facts: float) -> Program:
     )
 
 
+def _served(case: cases.Served, variant: str) -> Program:
+    frozen = jaxops.freeze(in_jax.network(case), precision=case.precision)
+    if variant == "loaded":
+        with tempfile.NamedTemporaryFile() as file:
+            jaxops.save(file.name, frozen, in_jax.any_images())
+            frozen = jaxops.load(file.name)
+    return _frozen(frozen, case.images())
+
+
 def _frozen_stock_model(case: cases.StockModel) -> Program:
     from benchmarks.stock import training  # only these models need Optax
 
     predict, parameters, inputs = training.served(case)
     count = sum(leaf.size for leaf in jax.tree.leaves(parameters))
-    return _frozen(lambda *xs: predict(parameters, *xs), *inputs, parameters=count)
+    return _frozen(jaxops.freeze(lambda *xs: predict(parameters, *xs)), *inputs, parameters=count)
 
 
 def _texts(case: cases.Texts) -> Program:
@@ -207,7 +216,9 @@ def _texts(case: cases.Texts) -> Program:
     tokens = case.tokens()
     capacity = round(sum(map(len, tokens)) * (1 + cases.SPARE_SHARE))
     embed = jaxops.ragged.vmap(functools.partial(model.embed, model.pretrained_weights()))
-    return _frozen(embed, jaxops.LoDTensor.from_list(tokens, capacity, case.lengths[1:]))
+    return _frozen(
+        jaxops.freeze(embed), jaxops.LoDTensor.from_list(tokens, capacity, case.lengths[1:])
+    )
 
 
 def prepare(case: cases.Case, variant: str) -> Program:
@@ -229,7 +240,7 @@ def prepare(case: cases.Case, variant: str) -> Program:
         case cases.Model():
             return _model(case, variant)
         case cases.Served():
-            return _frozen(in_jax.network(case), case.images())
+            return _served(case, variant)
         case cases.Attention():
             op = functools.partial(jaxops.attention, is_causal=case.is_causal, **NATIVE)
             return programs.compile_program(programs.with_gradients(op), *case.arrays())

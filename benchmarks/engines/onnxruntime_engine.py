@@ -16,7 +16,7 @@ def describe() -> dict[str, Any]:
     return {"onnxruntime": onnxruntime.__version__}
 
 
-def _load(model: bytes | str) -> Any:
+def load(model: bytes | str) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = len(os.sched_getaffinity(0))
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
@@ -26,7 +26,7 @@ def _load(model: bytes | str) -> Any:
 
 def _texts(case: cases.Texts, together: int) -> Program:
     """Sorted by length, and padded in batches of so many."""
-    run = _load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    run = load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     tokens = sorted(enumerate(case.tokens()), key=lambda pair: len(pair[1]))
     places, texts = zip(*tokens, strict=True)
     starts = range(0, len(texts), together)
@@ -47,4 +47,4 @@ def _texts(case: cases.Texts, together: int) -> Program:
 def prepare(case: cases.Served | cases.StockModel | cases.Texts, variant: str) -> Program:
     if isinstance(case, cases.Texts):
         return _texts(case, int(variant.split()[0]))
-    return in_onnx.program(case, _load)
+    return in_onnx.program(case, load)

@@ -57,3 +57,8 @@ class _Layers(inference.Layers):
 def network(case: Served) -> Callable[[jax.Array], jax.Array]:
     """It draws its weights as it is traced."""
     return lambda x: inference.NETWORKS[case.network](_Layers(), x)
+
+
+def any_images() -> jax.ShapeDtypeStruct:
+    """For `jaxops.save`. The U-Net halves each side three times."""
+    return jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 8 * h, 8 * w, 3"), jnp.float32)

@@ -78,6 +78,16 @@ class _Layers(inference.Layers):
         return self._node("Concat", skip, larger, channels=x.channels + skip.channels, axis=1)
 
 
+def serialised(case: Served) -> bytes:
+    layers, shape = _Layers(), (case.batch, 3, case.size, case.size)
+    y = inference.NETWORKS[case.network](layers, _Value("x", 3))
+    inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT, shape)]
+    outputs = [helper.make_tensor_value_info(y.name, TensorProto.FLOAT, None)]
+    graph = helper.make_graph(layers.nodes, case.name, inputs, outputs, layers.weights)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    return model.SerializeToString()
+
+
 def program(
     case: Served | StockModel, load: Callable[[bytes], Callable[..., np.ndarray]]
 ) -> Program:
@@ -86,11 +96,5 @@ def program(
         from benchmarks.stock import torch_serving  # only these models need PyTorch
 
         return torch_serving.program(case, load=load)
-    layers, x = _Layers(), np.ascontiguousarray(np.moveaxis(case.images(), -1, 1))
-    y = inference.NETWORKS[case.network](layers, _Value("x", x.shape[1]))
-    inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT, x.shape)]
-    outputs = [helper.make_tensor_value_info(y.name, TensorProto.FLOAT, None)]
-    graph = helper.make_graph(layers.nodes, case.name, inputs, outputs, layers.weights)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    run = load(model.SerializeToString())
+    run, x = load(serialised(case)), np.ascontiguousarray(np.moveaxis(case.images(), -1, 1))
     return Program(lambda: run(x), lambda result: [np.moveaxis(result, 1, -1)], x.nbytes)

@@ -28,6 +28,6 @@ def program(case: StockModel, variant: str = "", load: Load | None = None) -> Pr
     run: Callable[..., Any] = torch.inference_mode()(lambda *_: model(*inputs).numpy())
     if load:
         with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(model, inputs, file := io.BytesIO(), opset_version=20, dynamo=False)
+            torch.onnx.export(model, inputs, file := io.BytesIO(), opset_version=20, dynamo=False)  # type: ignore[arg-type]
         run = load(file.getvalue())
     return Program(lambda: run(*arrays), lambda y: [y], sum(a.nbytes for a in arrays), facts)

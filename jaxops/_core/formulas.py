@@ -27,8 +27,14 @@ _FEW_OFFSETS = np.concatenate([np.arange(16), 2 ** np.arange(5, 17) + np.arange(
 Least = Mapping[str, int]  # each symbol's lower bound
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Pow: operator.pow},
-    **{ast.USub: operator.neg, ast.Eq: operator.eq, ast.GtE: operator.ge, ast.LtE: operator.le},
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+    ast.Eq: operator.eq,
+    ast.GtE: operator.ge,
+    ast.LtE: operator.le,
 }
 _FUNCTIONS = {"floordiv": "floor_divide", "mod": "mod", "max": "maximum", "min": "minimum"}
 

@@ -14,7 +14,7 @@ from jaxops._jax.tracing import is_eager, jit_settings
 from jaxops.dropin import lowering
 from jaxops.dropin.freezing import arguments
 from jaxops.dropin.freezing.arguments import StaticArguments, inputs_among, kind_of, signature_of
-from jaxops.dropin.freezing.program import FrozenProgram, Trace, frozen_p
+from jaxops.dropin.freezing.program import FrozenProgram, ModelTrace, frozen_p
 from jaxops.dropin.freezing.stages import Lowered
 from jaxops.dropin.freezing.store import Store
 from jaxops.dropin.isolation import updates
@@ -37,8 +37,8 @@ def thawed() -> Iterator[None]:
 
 
 class Model(Protocol):
-    def trace(self, structure: Any, kinds: Sequence[Any]) -> tuple[Trace, Any]:
-        """Also gives the results' structure. `kinds` has `kind_of` each of the arguments' leaves."""
+    def trace(self, structure: Any, kinds: Sequence[Any]) -> tuple[ModelTrace, Any]:
+        """Also gives the results' structure. `kinds` has `kind_of` each argument's leaves."""
 
 
 class _PythonModel:
@@ -49,7 +49,7 @@ class _PythonModel:
         """pickle alone cannot take a lambda or a closure, and most models have some."""
         return _unpickled, (cloudpickle.dumps(self._snapshot),)
 
-    def trace(self, structure: Any, kinds: Sequence[Any]) -> tuple[Trace, Any]:
+    def trace(self, structure: Any, kinds: Sequence[Any]) -> tuple[ModelTrace, Any]:
         def call(f: Callable[..., Any], *arrays: jax.Array) -> Any:
             args, kwargs = arguments.rebuilt(structure, kinds, arrays)
             return f(*args, **kwargs)
@@ -62,7 +62,7 @@ class _PythonModel:
                 "in evaluation mode before freeze: model.eval() in NNX, training=False in Keras. "
                 "For state that must change, pass it as an argument and return its new value."
             )
-        return Trace(traced.jaxpr.jaxpr, traced.jaxpr.consts), traced.structure
+        return ModelTrace(traced.jaxpr.jaxpr, traced.jaxpr.consts), traced.structure
 
 
 def _unpickled(snapshot: bytes) -> _PythonModel:

@@ -51,7 +51,7 @@ def save(
         "static_argnums": frozen.statics.numbers,
         "static_argnames": frozen.statics.names,
     }
-    contents = archive.Contents(manifest, writer.weights, writer.exports)
+    contents = archive.FileContents(manifest, writer.weights, writer.exports)
     saved = SavedModel(contents)
     branches.check(
         questions, signature.facts, kinds, trace_model, lambda k: saved.trace(structure, k)

@@ -44,7 +44,7 @@ def counted(frozen, *args):
     calls = collections.Counter()
     for (target, kernel), count in runs.items():
         name = target.removeprefix("jaxops_")
-        calls.update({name: count, f"{name}: {kernel}": count} if name != "pack_kernel" else {})
+        calls.update({name: count, f"{name}: {kernel}": count})
     return results, calls
 
 

@@ -97,6 +97,9 @@ def test_exports_and_other_platforms_only_fold(block, x):
     any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 12, 12, 16"), x.dtype)
     exported = jax.export.export(jax.jit(frozen), disabled_checks=jaxops.export_checks())(any_batch)
     assert_close(exported.call(x), block(x))
+    any_size = jax.ShapeDtypeStruct(jax.export.symbolic_shape("1, h, w, 16"), x.dtype)
+    with pytest.warns(UserWarning, match=r"leaves its convolutions to XLA\. Use jaxops\.save"):
+        jax.export.export(jax.jit(frozen), disabled_checks=jaxops.export_checks())(any_size)
 
 
 def test_errors(block, x):

@@ -1,8 +1,9 @@
 import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from examples import pretrained_transformers, ragged_classifier, resnet18, text_matcher
+from examples import pretrained_transformers, ragged_classifier, resnet18, save_models, text_matcher
 from tests.support import kernel_runs
+from tests.transforms.processes import python
 
 
 def ran(runs):
@@ -31,6 +32,27 @@ def test_pretrained_resnet18():
         pytest.skip("the Hugging Face Hub cannot be reached")
     assert "cat" in cat and coffee in ("espresso", "cup")
     assert ran(runs) >= {"packed_conv", "max_pool"}
+
+
+@pytest.mark.usefixtures("cpu_only")
+def test_saved_models_are_served_without_their_libraries(tmp_path):
+    try:
+        save_models.main([str(tmp_path), "--precision", "bfloat16"])
+    except LocalEntryNotFoundError:
+        pytest.skip("the Hugging Face Hub cannot be reached")
+    script = f"""
+import sys
+sys.modules.update(flax=None, safetensors=None)
+import jaxops
+from examples import serve_models
+serve_models.main([{str(tmp_path)!r}])
+print("calls ->", sum(n for op, n in jaxops.native_calls().items() if "packed" in op))
+"""
+    replies = dict(line.split(" -> ") for line in python("-c", script).splitlines()[1:])
+    assert "cat" in replies["chelsea"] and replies["coffee"] in ("espresso", "cup")
+    assert "dough" in replies["How do I bake bread?"]
+    assert int(replies["calls"]) >= 3 * 20 + 4 * 36
+    assert "Owls" in replies["Which birds are nocturnal?"]
 
 
 @pytest.mark.as_shipped

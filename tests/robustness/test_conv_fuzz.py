@@ -22,6 +22,8 @@ def test_random_convolutions_on_every_kernel(tmp_path):
     count = os.environ.get("JAXOPS_FUZZ_CASES", "600")
     done = subprocess.run([program, "0", count, *libraries], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+    # A ragged batch whose typical image is one pixel wide, though a real one is not.
+    subprocess.run([program, "8705", "1", *libraries], check=True)
     ran = {line.split(":")[0] for line in done.stdout.splitlines()}
     assert ran == {
         name for name in (*kernels.CONVOLUTION, "pairs") if name != "onednn" or facts["onednn"]

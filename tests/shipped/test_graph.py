@@ -166,7 +166,7 @@ def test_a_mistake_in_a_lifting_rule_is_named(monkeypatch):
 def test_every_rule_is_in_a_pass_and_names_real_primitives():
     modules = [f"{rules.__name__}.{module.name}" for module in pkgutil.iter_modules(rules.__path__)]
     values = (value for name in modules for value in vars(importlib.import_module(name)).values())
-    applied = [*passes.passes(1).values(), *variant._passes(None, True)]
+    applied = [*passes.passes(1).values(), *variant._passes(None, True, False)]
     used = {each for one in applied for each in getattr(one, "rules", ())}
     assert {value for value in values if isinstance(value, Rule)} <= used
     known = {value.name for value in gc.get_objects() if issubclass(type(value), Primitive)}

@@ -125,7 +125,7 @@ FAULTS = {
     "dense": ("accelerate", 168, in_rules("dense")),
     "centred_sum": ("accelerate", 935, summing_sizes),
     "clamp_mask": ("accelerate", 1278, in_rules("clamp_mask")),
-    "keep_layout": ("accelerate", 279, in_rules("keep_layout")),
+    "keep_layout": ("accelerate", 756, in_rules("keep_layout")),
     "sum_pool": ("accelerate", 1285, in_rules("sum_pool")),
     "resize": (
         "accelerate",

@@ -154,7 +154,8 @@ def test_the_self_check_runs_every_kernel(capsys):
     output = capsys.readouterr().out
     assert jaxops.backends()["cpu"]["instruction_set"] in output
     assert len(re.findall(r" ok +error ", output)) == len(self_check.CHECKS)
-    assert {target for target, _ in runs} == BACKENDS["cpu"].targets
+    # `freeze` packs without XLA, so that is no run.
+    assert {target for target, _ in runs} == BACKENDS["cpu"].targets - {"jaxops_pack_kernel"}
     assert output.endswith("The self-check passed.\n")
 
 

@@ -61,18 +61,17 @@ std::optional<Slice> make_slice(const Layer& layer, Range images, int64_t band, 
 }
 
 // oneDNN's kernel gradient is one running sum, which loses digits past about this many pixels.
-int64_t longest_sum(const Layer& layer) {
-  return layer.types.w == Storage::kBFloat16 ? 65536 : 4096;
-}
+constexpr int64_t kLongestSum = 4096;
 
 // It takes float32 throughout, or x and dx as bfloat16 in memory. Our own code then finishes y, and
-// a reorder converts the kernel.
+// a reorder converts the kernel. Its bfloat16 kernel gradients are not used: on AVX512-BF16, those
+// of 3.2 read unwritten scratch for narrow images, and some depthwise ones are wrong.
 bool takes_types(const Layer& layer) {
   const LayerTypes& types = layer.types;
   const bool has_images = types.x == Storage::kBFloat16 &&
                           (layer.direction == Direction::kForward || types.y == Storage::kBFloat16);
-  return !types.converts() ||
-         (has_images && layer.multiplies_bfloat16() && types.w != Storage::kFloat16);
+  return !types.converts() || (has_images && !layer.is_kernel_grad() &&
+                               layer.multiplies_bfloat16() && types.w != Storage::kFloat16);
 }
 
 // Groups of images, and bands of each image if there are too few or a sum would be too long.
@@ -86,14 +85,14 @@ struct Slicing {
     parts = std::min(workers, std::max<int64_t>(kMaxCopyBytes / (4 * size), 2));
     // Slices of about a megabyte, but at least one for each worker.
     const int64_t by_size = ceil_div(int64_t(layer.values()), std::max<int64_t>(1 << 18, size));
-    const int64_t by_sum = ceil_div(layer.images, std::max<int64_t>(longest_sum(layer) / area, 1));
+    const int64_t by_sum = ceil_div(layer.images, std::max<int64_t>(kLongestSum / area, 1));
     groups = std::min(layer.images, sums ? round_up(by_sum, parts)
                                          : std::min(round_up(by_size, workers), 64 * workers));
     const int axis = 3 - int(layer.rank);
     const int64_t lines = std::min(layer.typical_input[axis], layer.typical_output[axis]);
     const bool even = groups % workers == 0 || groups >= 8 * workers;
     bands = even || groups < layer.images ? 1 : workers / std::gcd(groups, workers);
-    bands = std::min(lines, std::max(bands, sums ? ceil_div(area, longest_sum(layer)) : 1));
+    bands = std::min(lines, std::max(bands, sums ? ceil_div(area, kLongestSum) : 1));
   }
 };
 
@@ -120,8 +119,7 @@ class OnednnConvolution {
     if (slicing.groups * slicing.bands > kMaxSlices) return false;
     if (!cut(slicing.groups, slicing.bands) && !cut(slicing.groups, 1)) return false;
     // The first slice is the largest, or nearly so.
-    if (sums && slices_[0].batch * volume(slices_[0].output) > 2 * longest_sum(layer_))
-      return false;
+    if (sums && slices_[0].batch * volume(slices_[0].output) > 2 * kLongestSum) return false;
     parts_ = std::min<int64_t>(slicing.parts, slices_.size());
 
     const int weights = sums ? DNNL_ARG_DIFF_WEIGHTS : DNNL_ARG_WEIGHTS;

@@ -77,8 +77,8 @@ def _wrapped(where: int | str, value: Any) -> Static:
         hash(value)
     except TypeError:
         raise ValueError(
-            f"freeze: the static argument {where!r} is a {type(value).__name__}, which has no hash; "
-            "pass a tuple or another immutable value, or do not make it static."
+            f"freeze: the static argument {where!r} is a {type(value).__name__}, which has no "
+            "hash; pass a tuple or another immutable value, or do not make it static."
         ) from None
     return Static(value, type(value))
 
@@ -104,7 +104,8 @@ class StaticArguments(NamedTuple):
             not -count <= i < count for i in numbers
         ):
             raise ValueError(
-                f"freeze: static_argnums={given_numbers!r}, but f has {count} positional parameters."
+                f"freeze: static_argnums={given_numbers!r}, but f has {count} positional "
+                "parameters."
             )
         if inspect.Parameter.VAR_KEYWORD not in kinds and not set(names) <= set(known):
             raise ValueError(

@@ -33,7 +33,7 @@ _LARGEST_TRANSFORMED = 1_100_000
 _CACHE_LINE = 64
 
 
-class _Layer(NamedTuple):
+class _TypicalLayer(NamedTuple):
     """A convolution of one typical image, which stands for all inputs."""
 
     packing: Packing
@@ -41,14 +41,16 @@ class _Layer(NamedTuple):
     dtype: np.dtype
 
     @staticmethod
-    def like(kernel: Any, geometry: Any) -> "_Layer":
+    def like(kernel: Any, geometry: Any) -> "_TypicalLayer":
         window = tuple(WindowAxis(a.taps, a.stride, a.dilation, "SAME") for a in geometry.window)
         strides, side = tuple(a.stride for a in window), round(_TYPICAL_PIXELS ** (1 / len(window)))
         size = tuple(side * min(stride, side) for stride in strides)
         typical = ConvGeometry(
             size, window, geometry.groups, geometry.precision, casts=geometry.casts
         )
-        return _Layer(Packing(kernel.shape[1:], strides, geometry.groups), typical, kernel.dtype)
+        return _TypicalLayer(
+            Packing(kernel.shape[1:], strides, geometry.groups), typical, kernel.dtype
+        )
 
     def fastest(self) -> str:
         shape, call = self.packing.shape, DECLARATIONS[packed_conv_p]
@@ -64,7 +66,7 @@ class _Layer(NamedTuple):
     def packed_for(self, algorithm: str, keeps_plain: bool = False) -> Packing:
         return dataclasses.replace(self.packing, algorithm=algorithm, keeps_plain=keeps_plain)
 
-    def rounded(self) -> "_Layer":
+    def rounded(self) -> "_TypicalLayer":
         return self._replace(geometry=dataclasses.replace(self.geometry, casts=Casts("bfloat16")))
 
     def has_pairs(self) -> bool:
@@ -83,7 +85,7 @@ def _size(packing: Packing) -> int:
     )
 
 
-def _choose(layer: _Layer) -> Packing:
+def _choose(layer: _TypicalLayer) -> Packing:
     fastest = layer.fastest()
     if fastest not in _WINOGRADS:
         return layer.packed_for(fastest)
@@ -98,7 +100,7 @@ def _choose(layer: _Layer) -> Packing:
     return layer.packed_for("direct" if is_strided else "plain")
 
 
-def _choose_with_casts(layer: _Layer, narrows: bool) -> tuple[Packing, Casts]:
+def _choose_with_casts(layer: _TypicalLayer, narrows: bool) -> tuple[Packing, Casts]:
     """`narrows` lets a float32 layer round its factors, but only to multiply them in pairs."""
     is_free = layer.dtype == np.float32 and layer.geometry.precision != jax.lax.Precision.HIGHEST
     if narrows and is_free and (packing := _choose(layer.rounded())).algorithm == "pairs":
@@ -135,14 +137,14 @@ def prepacking_into(store: Store, narrows: bool) -> Rule:
         require(weights.shape[0] == 1, "it is mapped over several kernels")
         require(weights.size <= checks.MAX_EXTENT, "its kernel is too large to pack")
         packing, casts = store.once(
-            _choose_with_casts, _Layer.like(weights, params["geometry"]), narrows
+            _choose_with_casts, _TypicalLayer.like(weights, params["geometry"]), narrows
         )
         packed = store.made_from(match.function, kernel, _pack, packing, casts)
         store.release(match.function, kernel)
         params |= {
             "geometry": dataclasses.replace(params["geometry"], casts=casts),
             "packing": packing,
-            # A bare convolution's epilogue will come from elementwise code, which knows no spare rows.
+            # A bare one's epilogue will come from elementwise code, which knows no spare rows.
             "fills_spare_rows": params["epilogue"] == Epilogue(),
         }
         operands = x, match.function.add_weight(packed), *match.equation.invars[2:]

@@ -40,14 +40,14 @@ _SYMBOLIC_EXPORT = (
 )
 
 
-class Trace(NamedTuple):
+class ModelTrace(NamedTuple):
     """A function's equations, and the values of its constants, which may be in a file."""
 
     jaxpr: Jaxpr
     weights: Sequence[Any]
 
     @staticmethod
-    def of(f: Callable[..., Any], weights: Sequence[Any], avals: Sequence[Any]) -> "Trace":
+    def of(f: Callable[..., Any], weights: Sequence[Any], avals: Sequence[Any]) -> "ModelTrace":
         """Traces `f(*weights, *inputs)`, without reading the weights."""
         types = [
             ShapedArray(w.shape, w.dtype) if isinstance(w, LazyWeight) else jax.typeof(w)
@@ -59,7 +59,7 @@ class Trace(NamedTuple):
         constants, inputs = [*whole.constvars, *whole.invars[:count]], whole.invars[count:]
         names = DebugInfo("jaxops", "model", None, None)
         jaxpr = Jaxpr(constants, inputs, whole.outvars, whole.eqns, whole.effects, names)
-        return Trace(jaxpr, [*closed.consts, *weights])
+        return ModelTrace(jaxpr, [*closed.consts, *weights])
 
     def arrays(self) -> list[Any]:
         """The weights, all in memory."""
@@ -82,13 +82,13 @@ def _is_placed(x: Any) -> bool:
 
 
 class FrozenProgram:
-    def __init__(self, trace: Trace, store: Store, narrows: bool) -> None:
+    def __init__(self, trace: ModelTrace, store: Store, narrows: bool) -> None:
         if any(isinstance(weight, Tracer) for weight in trace.weights):
             raise TypeError(
                 "freeze: f closes over a value that is being traced. Weights must be concrete, and "
                 "have no gradient; call freeze outside jit, vmap and grad."
             )
-        self.trace = Trace(trace.jaxpr, list(map(store.shared, trace.weights)))
+        self.trace = ModelTrace(trace.jaxpr, list(map(store.shared, trace.weights)))
         self._store, self._narrows, self._lock = store, narrows, threading.RLock()
         self._variants: dict[bool, Variant] = {}
         self._mapped: dict[Any, FrozenProgram] = {}
@@ -130,7 +130,7 @@ class FrozenProgram:
                 weights = self.trace.weights
                 all_axes = (None,) * len(weights) + axes
                 function = jax.vmap(self.trace.as_callable(), all_axes, 0, *key[2:])
-                trace = Trace.of(function, weights, avals)
+                trace = ModelTrace.of(function, weights, avals)
                 self._mapped[key] = FrozenProgram(trace, self._store, self._narrows)
             return self._mapped[key]
 

@@ -10,7 +10,7 @@ from jaxops.dropin.freezing.arguments import Static, inputs_among, statics_among
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class _Stage:
+class _WithWeights:
     """It has the attributes of JAX's stage, such as `as_text` and `memory_analysis`."""
 
     stage: Any
@@ -27,7 +27,7 @@ class _Stage:
         return self.result_structure.unflatten(self.stage.out_info)
 
 
-class Compiled(_Stage):
+class Compiled(_WithWeights):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Takes the arguments of `lower`. As with `jit`, it leaves out those named as static."""
         lowered_args, lowered_kwargs = self.structure.unflatten(self.kinds)
@@ -37,14 +37,14 @@ class Compiled(_Stage):
         )
         leaves, structure = jax.tree.flatten((args, kwargs))
         kinds, wanted_structure = jax.tree.flatten(wanted)
-        if structure != wanted_structure or statics_among(leaves) != statics_among(kinds):
+        if (structure, statics_among(leaves)) != (wanted_structure, statics_among(kinds)):
             raise TypeError(
-                f"freeze: it was compiled for the arguments {wanted}; pass the same structure, bools "
-                "and strings, or call the frozen function itself."
+                f"freeze: it was compiled for the arguments {wanted}; pass the same structure, "
+                "bools and strings, or call the frozen function itself."
             )
         return self.result_structure.unflatten(self.stage(*self.weights, *inputs_among(leaves)))
 
 
-class Lowered(_Stage):
+class Lowered(_WithWeights):
     def compile(self, *args: Any, **kwargs: Any) -> Compiled:
         return Compiled(**vars(self) | {"stage": self.stage.compile(*args, **kwargs)})

@@ -31,13 +31,13 @@ _DAMAGE = (
 )
 
 
-class Contents(NamedTuple):
+class FileContents(NamedTuple):
     manifest: dict[str, Any]
     weights: Sequence[Any]
     exports: Sequence[jax.export.Exported]
 
 
-def _write_members(file: IO[bytes], contents: Contents) -> None:
+def _write_members(file: IO[bytes], contents: FileContents) -> None:
     manifest = {"version": VERSION, "exports": len(contents.exports), **contents.manifest}
     manifest["weights"] = [[np.dtype(w.dtype).name, w.shape] for w in contents.weights]
     with zipfile.ZipFile(file, "w") as archive:
@@ -51,7 +51,7 @@ def _write_members(file: IO[bytes], contents: Contents) -> None:
                 np.lib.format.write_array(member, np.asarray(stored, order="C"), allow_pickle=False)
 
 
-def write(path: str | os.PathLike[str], contents: Contents) -> None:
+def write(path: str | os.PathLike[str], contents: FileContents) -> None:
     """A reader finds the earlier file or the whole new one, even after a crash."""
     target = pathlib.Path(os.path.realpath(path))
     if not target.parent.is_dir() or (target.exists() and not target.is_file()):
@@ -71,7 +71,7 @@ class Archive:
     """It keeps the file open, since a weight that has been packed leaves memory."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
-        self._file, self.name, self._lock = file, name, threading.Lock()
+        self.name, self._lock = name, threading.Lock()
         weakref.finalize(self, file.close)
         with self.reading():
             self._zip = zipfile.ZipFile(file)
@@ -79,15 +79,17 @@ class Archive:
             is_newer = manifest["version"] > VERSION
         if is_newer:
             raise ValueError(
-                f"load: {name!r} has format version {manifest['version']}, and this jaxops reads up "
-                f"to {VERSION}; upgrade jaxops."
+                f"load: {name!r} has format version {manifest['version']}, and this jaxops reads "
+                f"up to {VERSION}; upgrade jaxops."
             )
         self._manifest = manifest
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with self._lock:
-            self._file.seek(0)
-            return Archive, (io.BytesIO(self._file.read()), self.name)
+        """A copy, member by member, so that their checksums are compared."""
+        with self._lock, self.reading(), zipfile.ZipFile(copy := io.BytesIO(), "w") as archive:
+            for name in self._zip.namelist():
+                archive.writestr(name, self._zip.read(name))
+        return Archive, (copy, self.name)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -95,11 +97,11 @@ class Archive:
             yield
         except _DAMAGE as error:
             raise ValueError(
-                f"load: {self.name!r} is damaged, cut short, or no file of jaxops.save's ({error}); "
-                "copy or save it again."
+                f"load: {self.name!r} is damaged, cut short, or no file of jaxops.save's "
+                f"({error}); copy or save it again."
             ) from error
 
-    def contents(self) -> Contents:
+    def contents(self) -> FileContents:
         """Reads and checks all of it."""
         with self.reading():
             count, types = self._manifest["exports"], self._manifest["weights"]
@@ -109,7 +111,7 @@ class Archive:
                 _Weight(self, i, jnp.dtype(dtype), tuple(shape))
                 for i, (dtype, shape) in enumerate(types)
             ]
-        return Contents(self._manifest, weights, exports)
+        return FileContents(self._manifest, weights, exports)
 
     def read_weight(self, number: int) -> np.ndarray:
         with self._lock, self._zip.open(f"weights/{number}.npy") as member:
@@ -135,8 +137,8 @@ class _Weight(LazyWeight):
                 array = self._read()
             except _DAMAGE as error:
                 raise UnreadableWeight(
-                    f"load: {self._archive.name!r} was overwritten after it was loaded ({error}); load "
-                    "it again. Replace a file that is in use by renaming, as jaxops.save does."
+                    f"load: {self._archive.name!r} was overwritten after it was loaded ({error}); "
+                    "load it again. Replace a file in use by renaming, as jaxops.save does."
                 ) from error
         return np.array(array, dtype, copy=copy)
 

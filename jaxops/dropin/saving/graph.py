@@ -20,7 +20,7 @@ from jaxops._graph.constants import fold_constants
 from jaxops._graph.function import Function
 from jaxops._jax.core import Atom, ClosedJaxpr, JaxprEqn, Literal, Var, type_of
 from jaxops.dropin.saving import values
-from jaxops.dropin.saving.operations import operation_named, parameters_of
+from jaxops.dropin.saving.operations import as_index, operation_named, parameters_of
 from jaxops.dropin.saving.sizes import size_at
 from jaxops.dropin.saving.values import NoEncoding
 
@@ -109,8 +109,8 @@ class Writer:
     def _step(self, equation: JaxprEqn) -> tuple[str, list[Any]]:
         if equation.effects:
             raise TypeError(
-                f"save: the function has a side effect in {equation.primitive.name}, such as a print, "
-                "a callback or a Ref, which no file can hold; move it out of the frozen function."
+                f"save: the function has a side effect in {equation.primitive.name}, such as a "
+                "print or a Ref, which no file can hold; move it out of the frozen function."
             )
         try:
             return equation.primitive.name, list(map(self._parameter, parameters_of(equation)))
@@ -177,5 +177,7 @@ class Reader:
 
         for name, operands, parameters in graph["steps"]:
             run = operation.run if (operation := operation_named(name)) else self._run_export
-            known += jax.tree.leaves(run(*read(operands), *map(self._decoded, parameters)))
+            arrays, given = read(operands), list(map(self._decoded, parameters))
+            index = as_index(name, arrays, given)
+            known += jax.tree.leaves(run(*arrays, *given) if index is None else index)
         return list(map(jnp.asarray, read(graph["results"])))

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from jaxops.dropin.freezing.arguments import inputs_among
-from jaxops.dropin.freezing.program import Trace
-from jaxops.dropin.saving.archive import Archive, Contents
+from jaxops.dropin.freezing.program import ModelTrace
+from jaxops.dropin.saving.archive import Archive, FileContents
 from jaxops.dropin.saving.graph import Reader
 from jaxops.dropin.saving.signature import Signature
 
@@ -15,7 +15,7 @@ from jaxops.dropin.saving.signature import Signature
 class SavedModel:
     """The first export is the signature's. It has no archive while it is being saved."""
 
-    def __init__(self, contents: Contents, archive: Archive | None = None) -> None:
+    def __init__(self, contents: FileContents, archive: Archive | None = None) -> None:
         self._contents, self._archive, manifest = contents, archive, contents.manifest
         self._graph, self._needs_x64 = manifest["graph"], manifest["needs_x64"]
         self._signature = Signature(contents.exports[0], manifest["signature"])
@@ -23,7 +23,7 @@ class SavedModel:
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self._archive,)
 
-    def trace(self, structure: Any, kinds: Sequence[Any]) -> tuple[Trace, Any]:
+    def trace(self, structure: Any, kinds: Sequence[Any]) -> tuple[ModelTrace, Any]:
         if self._needs_x64 and not jax.config.values["jax_enable_x64"]:
             raise TypeError(
                 "load: the model has 64-bit types, which JAX would narrow; call it under "
@@ -35,7 +35,7 @@ class SavedModel:
             reader = Reader(sizes, exports, arrays[: len(weights)])
             return reader.run(self._graph, *arrays[len(weights) :])
 
-        return Trace.of(run, weights, inputs_among(kinds)), self._signature.result_structure
+        return ModelTrace.of(run, weights, inputs_among(kinds)), self._signature.result_structure
 
 
 def _unpickled(archive: Archive) -> SavedModel:

@@ -5,6 +5,7 @@ The names, and those of the parameters, are a stored format.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,46 +21,75 @@ from jaxops._jax.equations import scan_counts
 from jaxops.dropin.saving.values import NoEncoding
 
 
-class Operation(NamedTuple):
+class Replay(NamedTuple):
     """`run` takes the operands, and then the values of these parameters, by position."""
 
     run: Callable[..., Any]
     parameters: str = ""
 
 
-def _named(names: str, parameters: str = "") -> dict[str, Operation]:
+def is_known(value: Any) -> bool:
+    """Whether it is a number, and not traced or symbolic."""
+    return isinstance(value, int | np.ndarray | np.generic)
+
+
+def _named(names: str, parameters: str = "") -> dict[str, Replay]:
     """For functions of `jax.lax` that have their primitives' names."""
-    return {name: Operation(getattr(lax, name), parameters) for name in names.split()}
+    return {name: Replay(getattr(lax, name), parameters) for name in names.split()}
 
 
 def _on_list(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *given: function(given[:-1], given[-1])
 
 
-def _window(reduce: Callable[..., Any], start: Callable[[np.dtype], Any]) -> Operation:
+def _window(reduce: Callable[..., Any], start: Callable[[np.dtype], Any]) -> Replay:
     def run(x: jax.Array, *window: Any) -> jax.Array:
         return lax.reduce_window(x, np.array(start(x.dtype), x.dtype), reduce, *window)
 
-    return Operation(run, "window_dimensions window_strides padding base_dilation window_dilation")
+    return Replay(run, "window_dimensions window_strides padding base_dilation window_dilation")
 
 
 def _least(dtype: np.dtype) -> Any:
-    return jnp.iinfo(dtype).min if jnp.issubdtype(dtype, np.integer) else dtype != bool and -np.inf
+    if jnp.issubdtype(dtype, np.integer):
+        return jnp.iinfo(dtype).min
+    return False if dtype == np.bool_ else -np.inf
 
 
-def _gather(x: jax.Array, indices: jax.Array, numbers: Any, sizes: Any, *how: Any) -> jax.Array:
+def _slice_at(x: jax.Array, starts: Sequence[Any], sizes: Sequence[Any]) -> jax.Array | None:
+    """With symbolic sizes, JAX writes even `x[0]` as a gather, which no rule sees through."""
+    if not all(map(is_known, (*starts, *sizes, *x.shape))):
+        return None
+    ends = [int(start) + size for start, size in zip(starts, sizes, strict=True)]
+    is_inside = min(starts, default=0) >= 0 and all(map(operator.le, ends, x.shape))
+    return lax.slice(x, list(map(int, starts)), ends) if is_inside else None
+
+
+def _dynamic_slice(x: jax.Array, *given: Any) -> jax.Array:
+    *starts, sizes = given
+    part = _slice_at(x, starts, sizes)
+    return (
+        lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False) if part is None else part
+    )
+
+
+def _gather(x: jax.Array, indices: Any, numbers: Any, sizes: Any, *how: Any) -> jax.Array:
+    if is_known(indices) and indices.ndim == 1:
+        starts = dict(zip(numbers.start_index_map, indices, strict=True))
+        part = _slice_at(x, [starts.get(axis, 0) for axis in range(x.ndim)], sizes)
+        if part is not None:
+            return lax.squeeze(part, numbers.collapsed_slice_dims)
     names = "unique_indices", "indices_are_sorted", "mode", "fill_value"
     return lax.gather(x, indices, numbers, sizes, **dict(zip(names, how, strict=True)))
 
 
-def _scatter(function: Callable[..., Any]) -> Operation:
+def _scatter(function: Callable[..., Any]) -> Replay:
     def run(*given: Any) -> jax.Array:
         *operands, is_sorted, is_unique, mode = given
         return function(
             *operands, indices_are_sorted=is_sorted, unique_indices=is_unique, mode=mode
         )
 
-    return Operation(run, "dimension_numbers indices_are_sorted unique_indices mode")
+    return Replay(run, "dimension_numbers indices_are_sorted unique_indices mode")
 
 
 def _scan(*given: Any) -> list[jax.Array]:
@@ -82,7 +112,7 @@ def _ours(primitive: Any, *given: Any) -> list[jax.Array]:
     return primitive.bind(*given[:-1], **dict(given[-1]))
 
 
-_IDENTITY = Operation(lambda *arrays: arrays)
+_IDENTITY = Replay(lambda *arrays: arrays)
 # These change no value, whatever their parameters say.
 _PASSING = "copy", "device_put", "name", "sharding_constraint", "stop_gradient"
 
@@ -93,13 +123,15 @@ OPERATIONS = {
         "log1p logistic lt max min mul ne neg pow rem rsqrt select_n sign sin sqrt square sub"
     ),
     **_named("tanh shift_left shift_right_arithmetic shift_right_logical"),
-    **{name: Operation(getattr(lax, f"bitwise_{name}")) for name in ("and", "not", "or", "xor")},
-    "add_any": Operation(lax.add),
+    **{name: Replay(getattr(lax, f"bitwise_{name}")) for name in ("and", "not", "or", "xor")},
+    "add_any": Replay(lax.add),
     **_named("integer_pow", "y"),
     **_named("round", "rounding_method"),
     **_named("convert_element_type bitcast_convert_type", "new_dtype"),
-    "dim_as_value": Operation(lambda size, dtype: jnp.asarray(size, dtype), "dim dtype"),
-    "iota": Operation(lax.broadcasted_iota, "dtype shape dimension"),
+    "dim_as_value": Replay(
+        lambda size, dtype: (np if is_known(size) else jnp).asarray(size, dtype), "dim dtype"
+    ),
+    "iota": Replay(lax.broadcasted_iota, "dtype shape dimension"),
     **_named("broadcast_in_dim", "shape broadcast_dimensions"),
     **_named("reshape", "new_sizes dimensions"),
     **_named("rev squeeze", "dimensions"),
@@ -109,22 +141,19 @@ OPERATIONS = {
     **_named("split", "sizes axis"),
     **_named("tile", "reps"),
     **_named("unstack", "axis"),
-    "stack": Operation(_on_list(lax.stack), "axis"),
-    "concatenate": Operation(_on_list(lax.concatenate), "dimension"),
-    "dynamic_slice": Operation(
-        lambda x, *rest: lax.dynamic_slice(x, rest[:-1], rest[-1], allow_negative_indices=False),
-        "slice_sizes",
-    ),
-    "dynamic_update_slice": Operation(
+    "stack": Replay(_on_list(lax.stack), "axis"),
+    "concatenate": Replay(_on_list(lax.concatenate), "dimension"),
+    "dynamic_slice": Replay(_dynamic_slice, "slice_sizes"),
+    "dynamic_update_slice": Replay(
         lambda x, new, *at: lax.dynamic_update_slice(x, new, at, allow_negative_indices=False)
     ),
-    "gather": Operation(
+    "gather": Replay(
         _gather, "dimension_numbers slice_sizes unique_indices indices_are_sorted mode fill_value"
     ),
     "scatter": _scatter(lax.scatter),
     "scatter-add": _scatter(lax.scatter_add),
     **_named("reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum", "axes"),
-    "argmax": Operation(lambda x, axes, dtype: lax.argmax(x, axes[0], dtype), "axes index_dtype"),
+    "argmax": Replay(lambda x, axes, dtype: lax.argmax(x, axes[0], dtype), "axes index_dtype"),
     **_named("cummax cumsum", "axis reverse"),
     "reduce_window_max": _window(lax.max, _least),
     "reduce_window_sum": _window(lax.add, lambda _: 0),
@@ -134,9 +163,19 @@ OPERATIONS = {
         "window_strides padding lhs_dilation rhs_dilation dimension_numbers feature_group_count "
         "batch_group_count precision preferred_element_type",
     ),
-    "scan": Operation(_scan, "jaxpr counts length reverse unroll"),
-    "while": Operation(_while, "cond_jaxpr body_jaxpr cond_nconsts body_nconsts"),
-    "cond": Operation(lambda index, *rest: lax.switch(index, rest[-1], *rest[:-1]), "branches"),
+    "scan": Replay(_scan, "jaxpr counts length reverse unroll"),
+    "while": Replay(_while, "cond_jaxpr body_jaxpr cond_nconsts body_nconsts"),
+    "cond": Replay(lambda index, *rest: lax.switch(index, rest[-1], *rest[:-1]), "branches"),
+}
+# How JAX builds an index from sizes. On known integers these run at once, in NumPy.
+_ON_INDICES: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "lt": np.less,
+    "select_n": lambda which, *cases: np.choose(which, cases),
+    "convert_element_type": lambda x, dtype: x.astype(dtype),
+    "broadcast_in_dim": lambda x, shape, _: x.reshape(shape),
+    "concatenate": _on_list(np.concatenate),
 }
 # They follow from the stored ones, or say nothing of the values.
 _IMPLIED = (
@@ -146,9 +185,24 @@ _IMPLIED = (
 
 
 @functools.cache
-def operation_named(name: str) -> Operation | None:
-    ours = (Operation(functools.partial(_ours, p), "all") for p in DECLARATIONS if p.name == name)
+def operation_named(name: str) -> Replay | None:
+    ours = (Replay(functools.partial(_ours, p), "all") for p in DECLARATIONS if p.name == name)
     return OPERATIONS.get(name) or next(ours, None)
+
+
+def as_index(name: str, operands: Sequence[Any], parameters: Sequence[Any]) -> Any:
+    """The result, if the operation is a step in making one index. Otherwise None."""
+    are_integers = all(is_known(x) and x.dtype.kind in "ib" for x in operands)
+    if name not in _ON_INDICES or not are_integers:
+        return None
+    if name == "broadcast_in_dim" and (
+        operands[0].ndim or len(parameters[0]) != 1 or parameters[0][0] != 1
+    ):
+        return None
+    if name == "convert_element_type" and parameters[0].kind != "i":
+        return None
+    with np.errstate(over="ignore"):
+        return _ON_INDICES[name](*operands, *parameters)
 
 
 def parameters_of(equation: JaxprEqn) -> Sequence[Any]:

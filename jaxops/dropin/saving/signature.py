@@ -87,7 +87,7 @@ class Signature:
 
     @property
     def result_structure(self) -> Any:
-        return self.exported.out_tree.children()[0]
+        return jax.tree_util.treedef_children(self.exported.out_tree)[0]
 
     def sizes_for(self, structure: Any, kinds: Sequence[Any]) -> dict[str, Any]:
         """Each symbol's size in a call, whose arguments must be such as the model was saved for."""

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import tempfile
 from typing import NamedTuple
 
 import jax
@@ -58,7 +59,12 @@ def _enable(f, p):
 
 
 def _freeze(f, p):
+    """Every other program is also saved and loaded."""
     frozen = jaxops.freeze(functools.partial(f, p.w))
+    if p.seed % 2:
+        with tempfile.NamedTemporaryFile() as file:
+            jaxops.save(file.name, frozen, *p.x, *p.mask)
+            frozen = jaxops.load(file.name)
     return (jax.jit(frozen) if p.variant else frozen)(*p.x, *p.mask)
 
 

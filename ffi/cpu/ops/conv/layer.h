@@ -39,9 +39,11 @@ struct Layer {
   static Layer of(const VarConvCall& call, const Context& context);
 
   // Kernels loop along the last axis, so an image one pixel wide is better viewed as one row. A
-  // ragged batch's widths are known only after its algorithm is chosen, so 3-D ones are left alone.
+  // ragged batch's widths are known only after its algorithm is chosen, which must then serve it
+  // either way. So it must be 2-D, with no stride or dilation that dropping would hide.
   bool could_drop_width(const ImageList& of) const {
-    return (ragged ? rank == 2 : rank > 1) && window[2] == 1 && of.one_wide();
+    const bool is_plain = rank == 2 && strides[2] == 1 && dilation[2] == 1;
+    return (ragged ? is_plain : rank > 1) && window[2] == 1 && of.one_wide();
   }
   void drop_width();
 
