@@ -56,10 +56,11 @@ test-hugging-face: build $(VENV)/.test
 bench: build $(VENV)/.bench $(VENV)/.examples
 	$(RUN) -m benchmarks $(ARGS)
 
-bench-inference: build $(VENV)/.engines
+bench-inference: build $(VENV)/.engines $(VENV)/.test
 	$(PIP) install --no-deps --group openvino
 	$(RUN) -m benchmarks --suites inference bfloat16_inference served texts $(ARGS)
 	$(RUN) -m benchmarks.shipping
+	$(RUN) -m benchmarks.bfloat16_error
 
 lint: $(VENV)/.lint $(VENV)/.build $(VENV)/.test
 	$(RUN) -m ruff check

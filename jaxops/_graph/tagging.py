@@ -20,6 +20,10 @@ def tagged(accelerated: bool) -> contextlib.AbstractContextManager[None]:
     return set_xla_metadata(**{_TAG: accelerated})
 
 
+def untagged() -> contextlib.AbstractContextManager[None]:
+    return set_xla_metadata(**{_TAG: None})
+
+
 def is_accelerated(context: Any) -> bool:
     """For an equation's `ctx`."""
     tag = ((context and context.xla_metadata) or {}).get(_TAG)

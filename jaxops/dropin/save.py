@@ -1,5 +1,6 @@
 """`save` and `load`: a frozen function in one file."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -53,9 +54,11 @@ def save(
     }
     contents = archive.FileContents(manifest, writer.weights, writer.exports)
     saved = SavedModel(contents)
-    branches.check(
-        questions, signature.facts, kinds, trace_model, lambda k: saved.trace(structure, k)
+    trace_saved, constraints = (
+        functools.partial(saved.trace, structure),
+        signature.facts["constraints"],
     )
+    branches.BranchCheck(trace_model, trace_saved, kinds, symbols, constraints).run(questions)
     archive.write(path, contents)
 
 

@@ -67,6 +67,10 @@ def test_a_failed_save_leaves_the_earlier_file(path, layer, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         jaxops.save(path, jaxops.freeze(jnp.sin), spec("3"))
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+    monkeypatch.undo()
+    path.chmod(0o600)
+    jaxops.save(path, jaxops.freeze(jnp.sin), spec("3"))
+    assert path.read_bytes() != before and path.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_loaded_model_outlives_its_file(path, layer, rng):

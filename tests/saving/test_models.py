@@ -125,6 +125,8 @@ def every_operation(x, i):
         lax.reduce_window(x, *how, (2, 2), (2, 1), "SAME")
         for how in ((0.0, lax.add), (-np.inf, lax.max))
     ]
+    yield jax.vmap(lambda column: lax.psum(column, "columns"), 1, axis_name="columns")(x)
+    yield x.cumprod(0), lax.cummin(x), x.argsort(0), lax.top_k(x, 2)
     yield conv(x[None], x[:1, :, None]), lax.stop_gradient(x), jax.grad(lambda x: (x * x).sum())(x)
     yield lax.scan(lambda c, row: (c + row, c * row), x[0], x, reverse=True)
     yield lax.while_loop(lambda c: c.sum() < x.sum() * 5, lambda c: c + x, x)
@@ -149,7 +151,7 @@ def test_other_primitives_are_exported(path, rng):
 
     def f(x, key):
         noise = jax.random.normal(key, x.shape) + jax.random.uniform(held, x.shape[1:])
-        return jnp.sort(x + noise, 0), jnp.linalg.cholesky(x.T @ x + jnp.eye(3)), lax.top_k(x, 2)
+        return lax.cumlogsumexp(x + noise), jnp.linalg.cholesky(x.T @ x + jnp.eye(3))
 
     x, key = normal(rng, 2, 5, 3), jax.random.key(1)
     loaded = reloaded(path, f, spec("n, 3"), key)
@@ -162,15 +164,29 @@ def test_other_primitives_are_exported(path, rng):
         lambda x: x[0] if len(x.shape) and x.shape[0] == 1 else x,
         lambda x: x if x.shape[0] != x.shape[1] else x.T,
         lambda x: x if x.shape[1] % 2 else -x,
-        lambda x: x * (1 + (x.shape[1:] == (224,))),
+        lambda x: x * (1 + (x.shape[1:] == (4096,))),
+        lambda x: x * (1 + (x.shape == (224, 160))),
+        lambda x: abs(x) if x.shape[0] == 3 else x,
+        lambda x: x.astype(jnp.float16) if x.shape[0] == 3 else x,
+        lambda x: x * {1: 1.001}.get(x.shape[0], 1),
     ],
-    ids=range(4),
+    ids=range(8),
 )
 def test_a_branch_on_a_symbolic_size_is_refused(branching, path):
-    with pytest.raises(
-        TypeError, match=r"test_models\.py:\d+ asks whether .* computes something else"
-    ):
-        jaxops.save(path, jaxops.freeze(branching), spec("a, b"))
+    frozen, x = jaxops.freeze(jax.jit(branching)), spec("a, b")
+    for _ in range(2):  # the second time, jit has a trace already
+        with pytest.raises(TypeError, match=r"(models\.py:\d+ asks whether|unlike numbers).* else"):
+            jaxops.save(path, frozen, x)
+
+
+def test_len_of_a_symbolic_axis_gets_advice(path):
+    with pytest.raises(TypeError, match=r"Write x\.shape\[0\] for len"):
+        jaxops.save(path, jaxops.freeze(lambda x: x / len(x)), spec("b"))
+
+
+def test_a_type_as_a_static_argument(path):
+    loaded = reloaded(path, lambda x, to: x.astype(to), spec("3"), jnp.bfloat16, static_argnums=1)
+    assert loaded(np.ones(3, np.float32), jnp.bfloat16).dtype == jnp.bfloat16
 
 
 def test_a_harmless_or_excluded_branch_is_saved(path):

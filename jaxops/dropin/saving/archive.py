@@ -8,6 +8,7 @@ import io
 import json
 import os
 import pathlib
+import shutil
 import threading
 import uuid
 import weakref
@@ -59,6 +60,8 @@ def write(path: str | os.PathLike[str], contents: FileContents) -> None:
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
             _write_members(file, contents)
             file.flush()
             os.fsync(file.fileno())

@@ -18,6 +18,7 @@ from jaxops._graph.atoms import arrays_of, variables
 from jaxops._graph.canonical import canonical
 from jaxops._graph.constants import fold_constants
 from jaxops._graph.function import Function
+from jaxops._graph.tagging import untagged
 from jaxops._jax.core import Atom, ClosedJaxpr, JaxprEqn, Literal, Var, type_of
 from jaxops.dropin.saving import values
 from jaxops.dropin.saving.operations import as_index, operation_named, parameters_of
@@ -86,20 +87,22 @@ class Writer:
 
     def _export(self, equation: JaxprEqn) -> int:
         """An empty first argument has the symbols as its sizes, so that JAX can find them."""
-        inputs = [Var(atom.aval) for atom in equation.invars]
-        run = Function(inputs, [equation.replace(invars=[*inputs])], equation.outvars).as_callable()
-        shapes = [
-            ((0, *self.symbols), np.dtype(bool)),
-            *((a.shape, a.dtype) for a in map(type_of, inputs)),
-        ]
+
+        def run(_: jax.Array, *operands: jax.Array) -> list[jax.Array]:
+            with (
+                equation.ctx.manager,
+                untagged(),
+            ):  # XLA cannot resolve the sizes of some tagged ops
+                return jax.tree.leaves(equation.primitive.bind(*operands, **equation.params))
+
+        shapes = [((0, *self.symbols), np.dtype(bool))]
+        shapes += ((aval.shape, aval.dtype) for aval in map(type_of, equation.invars))
         exporter = jax.export.export(
-            jax.jit(lambda _, *operands: run(*operands)),
-            platforms=["cpu"],
-            disabled_checks=export_checks(),
+            jax.jit(run), platforms=["cpu"], disabled_checks=export_checks()
         )
         try:
             self.exports.append(exporter(*(jax.ShapeDtypeStruct(*pair) for pair in shapes)))
-        except (NotImplementedError, ValueError) as error:
+        except (RuntimeError, ValueError) as error:
             raise TypeError(
                 f"save: the function uses {equation.primitive.name}, which JAX cannot export "
                 f"({error}); move it out of the frozen function."

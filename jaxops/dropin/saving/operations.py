@@ -153,8 +153,14 @@ OPERATIONS = {
     "scatter": _scatter(lax.scatter),
     "scatter-add": _scatter(lax.scatter_add),
     **_named("reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum", "axes"),
+    # What `vmap` leaves of a sum over its named axis.
+    "psum": Replay(lambda *given: [x.sum(given[-1], x.dtype) for x in given[:-1]], "axes"),
     "argmax": Replay(lambda x, axes, dtype: lax.argmax(x, axes[0], dtype), "axes index_dtype"),
-    **_named("cummax cumsum", "axis reverse"),
+    **_named("cummax cummin cumprod cumsum", "axis reverse"),
+    "sort": Replay(
+        lambda *given: lax.sort(given[:-3], *given[-3:]), "dimension is_stable num_keys"
+    ),
+    "top_k": Replay(lambda x, k, axis: lax.top_k(x, k, axis=axis), "k axis"),
     "reduce_window_max": _window(lax.max, _least),
     "reduce_window_sum": _window(lax.add, lambda _: 0),
     **_named("dot_general", "dimension_numbers precision preferred_element_type"),

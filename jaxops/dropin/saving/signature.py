@@ -35,7 +35,7 @@ def _encoded_statics(kinds: Sequence[Any]) -> list[Any]:
     except values.NoEncoding as error:
         raise TypeError(
             f"save: a static argument holds a {error}, but a file takes only None, bools, numbers, "
-            "strings, types and tuples of them; bind it with functools.partial before freeze."
+            "strings, dtypes and tuples of them; bind it with functools.partial before freeze."
         ) from None
 
 
@@ -105,7 +105,7 @@ class Signature:
 
         if structure != wanted.in_tree:
             raise refusal(f" They must be nested as {wanted.in_tree}, not as {structure}.")
-        if statics_among(kinds) != statics or _encoded_statics(kinds) != self.facts["statics"]:
+        if _encoded_statics(kinds) != self.facts["statics"]:
             raise refusal()
         args, kwargs = _specs(structure, kinds)
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import numbers
 import operator
 import types
@@ -24,6 +25,12 @@ _ON_SIZES = types.SimpleNamespace(
 )
 _SIDES = np.arange(1, 1 << 16)
 _SIMPLIFIED = "__floordiv__", "max", "rmax", "min", "rmin"
+# A setting on which JAX's caches depend. A trace that they answered would ask nothing.
+_trace_number, _NUMBERS = jax.make_user_context(), itertools.count()
+_SYMBOLIC_ADVICE = (
+    "save traces the function with symbolic sizes. Write x.shape[0] for len(x), state what the "
+    "model needs, as in symbolic_shape('b, 32 * h, n', constraints=['n <= 512']), or fix the sizes."
+)
 
 
 def size_at(formula: Size, sizes: Mapping[str, Size]) -> Size:
@@ -67,5 +74,10 @@ def tracing_with(symbols: Mapping[str, Size]) -> Iterator[Questions]:
             )
         return found
 
-    with symbolic.answering(symbols.values(), answer):
-        yield questions
+    try:
+        with symbolic.answering(symbols.values(), answer), _trace_number(next(_NUMBERS)):
+            yield questions
+    except Exception as error:
+        if symbols:
+            error.add_note(_SYMBOLIC_ADVICE)
+        raise

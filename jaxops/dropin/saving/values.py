@@ -56,8 +56,10 @@ def encode(value: Any) -> Any:
         return encode_number(np.asarray(value))
     if type(value) in (tuple, list):
         return list(map(encode, value))
-    if isinstance(value, np.dtype):
-        return {"dtype": value.name}
+    if isinstance(value, np.dtype) or (
+        isinstance(value, type) and jnp.issubdtype(value, np.number)
+    ):
+        return {"dtype": jnp.dtype(value).name}
     if jax.export.is_symbolic_dim(value):
         return {"size": str(value)}
     raise NoEncoding(name)

@@ -16,11 +16,14 @@ template <typename T>
 void dot_lines(StoredLines<T> left, StoredLines<T> right, int64_t count, int64_t width, T* dots) {
   constexpr int kAtOnce = 4;
   const ScratchBuffer<T> widened(2, kAtOnce, width);
-  const Lines<T> a{widened.data(), width}, b = a.from(kAtOnce);
   for (int64_t first = 0; first < count; first += kAtOnce, dots += kAtOnce) {
     const int64_t lines = std::min<int64_t>(count - first, kAtOnce);
-    left[first].read(a.data, {width, lines, left.line_step, width});
-    right[first].read(b.data, {width, lines, right.line_step, width});
+    const auto wide = [&](StoredLines<T> from, T* buffer) -> Lines<T> {
+      if (!from[first].converts()) return {from[first].wide(), from.line_step};
+      from[first].read(buffer, {width, lines, from.line_step, width});
+      return {buffer, width};
+    };
+    const Lines<T> a = wide(left, widened.data()), b = wide(right, &widened[kAtOnce * width]);
     const auto line = [&](int i) JAXOPS_LAMBDA { return std::min<int64_t>(i, lines - 1); };
     T sums[kAtOnce] = {};
     for (int64_t k = 0; k < width; ++k) {
