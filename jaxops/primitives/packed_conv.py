@@ -22,7 +22,8 @@ class Packing:
     """A plain kernel's shape, and the algorithm that it is packed for. "" asks the planner.
 
     Where the plain kernel is kept too, a call may run any other algorithm on that. It is kept for
-    all but "direct" and "pairs", and for "pairs" with `keeps_plain`.
+    all but "direct" and "pairs", and for "pairs" with `keeps_plain`. Winograd can also run on what
+    is packed for "direct".
     """
 
     shape: tuple[int, ...]

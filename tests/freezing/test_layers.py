@@ -48,6 +48,25 @@ def test_each_algorithm_with_a_whole_epilogue(algorithm, rng):
         assert calls["packed_conv"] == len(xs) and (ran == len(xs) or "kernel" not in settings)
 
 
+@pytest.mark.parametrize(("outputs", "groups", "stride"), [(200, 1, 1), (54, 2, 1), (120, 1, 2)])
+def test_winograd_transforms_a_kernel_that_is_packed_for_direct(outputs, groups, stride, rng):
+    """The NaN sends some tiles back to the direct sum."""
+    kernel, x = (
+        draw(rng, 3, 3, 96, outputs),
+        normal(rng, 4, 32, 32, 96 * groups).at[0, 5, 5, 0].set(np.nan),
+    )
+    expected = conv(x, kernel, stride)
+    for name in jaxops.backends()["cpu"]["instruction_sets"]:
+        frozen = jaxops.freeze(lambda x: conv(x, kernel, stride))
+        with cpu_settings(instruction_set=name, kernel="direct"):
+            frozen.warm_up(x)
+        for workers in 1, 40:
+            with cpu_settings(instruction_set=name, workers=workers):
+                found, calls = counted(frozen, x)
+            assert_close(found, expected)
+            assert stride > 1 or not calls["packed_conv: direct"]
+
+
 def test_activations_are_fused(rng):
     names = "relu6", "silu", "sigmoid", "tanh", "elu", "hard_swish", "gelu", "leaky_relu"
     functions = [getattr(jax.nn, name) for name in names]

@@ -11,8 +11,7 @@
 
 namespace jaxops {
 
-// All that a packed kernel's layout depends on. An empty algorithm asks the planner for one, and
-// "plain" is packed for none.
+// All that a packed kernel's layout depends on. An empty algorithm asks the planner for one.
 struct PackedKernel {
   std::string algorithm;
   bool keeps_plain;  // beside pairs, as bfloat16

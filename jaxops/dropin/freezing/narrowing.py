@@ -16,7 +16,7 @@ from jaxops.primitives.packed_conv import packed_conv_p, packed_var_conv_p
 
 # Rounding before these is the same as rounding after them.
 _SELECTING = "reshape", "squeeze", "broadcast_in_dim", "concatenate", "reduce_window_max"
-_CONVERTING = "pairs", "plain", "winograd4", "winograd3", "winograd2"
+_CONVERTING = "pairs", "winograd4", "winograd3", "winograd2"
 
 
 def _is_layer(equation: JaxprEqn | None) -> bool:

@@ -89,15 +89,15 @@ def _choose(layer: _TypicalLayer) -> Packing:
     fastest = layer.fastest()
     if fastest not in _WINOGRADS:
         return layer.packed_for(fastest)
-    has_pairs, is_strided = layer.has_pairs(), max(layer.packing.strides) > 1
+    has_pairs = layer.has_pairs()
     for algorithm in _WINOGRADS[_WINOGRADS.index(fastest) :][: 1 if has_pairs else None]:
         size = _size(packing := layer.packed_for(algorithm))
         if 0 < size - math.prod(packing.shape) <= _LARGEST_TRANSFORMED:
             return packing
-    # Winograd gains too little on a strided layer to keep the plain kernel for it.
     if has_pairs:
-        return layer.packed_for("pairs", keeps_plain=not is_strided)
-    return layer.packed_for("direct" if is_strided else "plain")
+        # Winograd gains too little on a strided layer to keep the plain kernel for it.
+        return layer.packed_for("pairs", keeps_plain=max(layer.packing.strides) == 1)
+    return layer.packed_for("direct")  # Winograd can transform its panels in each call
 
 
 def _choose_with_casts(layer: _TypicalLayer, narrows: bool) -> tuple[Packing, Casts]:

@@ -25,7 +25,10 @@ struct ConvProblem {
   const T* packed = nullptr;  // w as prepacked for this algorithm, or null
   CacheResidency cached = {};
 
-  ConvProblem unpacked() const { return {layer, images, x, w, y, epilogue}; }
+  // Without what was packed for another algorithm.
+  ConvProblem for_direct() const {
+    return {layer, images, x, w, y, epilogue, layer.in_panels ? w.wide() : nullptr};
+  }
   Stored<T> source() const { return layer.is_input_grad() ? y : x; }
   Stored<T> target() const { return layer.is_input_grad() ? x : y; }
 };

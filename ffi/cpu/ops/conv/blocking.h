@@ -45,7 +45,7 @@ struct TargetBlocking {
         groups(Split::at_most(layer.groups, limits.groups)),
         targets(Split::at_most(layer.group_targets(), limits.targets, kPanel<T>)),
         may_share(limits.may_share) {
-    const int64_t finest = layer.packed ? kPanel<T> : kLanes<T>;
+    const int64_t finest = layer.packed || layer.in_panels ? kPanel<T> : kLanes<T>;
     // Narrower tiles are slower, so panels are split only if workers would otherwise be idle.
     for (const int64_t row_parts = rows.parts;; targets.multiple /= 2, rows.parts = row_parts) {
       if (rows.parts > 1) rows.balance(columns(), workers);

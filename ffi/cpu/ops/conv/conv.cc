@@ -109,12 +109,12 @@ Plan plan_dense(const Call& raw, const Context& context) {
   });
 }
 
-// `packed` is null unless the kernel was prepacked.
-Plan plan_images(const VarConvCall& call, const Context& context, const float* const* packed) {
+Plan plan_images(const VarConvCall& call, const Context& context, Prepacking kernel) {
   if (call.window.images == 0 && call.result().shape.elements() == 0) return {"direct", [] {}};
   Layer unrotated = Layer::of(call, context);
-  unrotated.packed = packed != nullptr;
-  const auto member = [call, unrotated, packed](int64_t index, const Workers& workers,
+  unrotated.packed = kernel.packed != nullptr;
+  unrotated.in_panels = kernel.in_panels;
+  const auto member = [call, unrotated, kernel](int64_t index, const Workers& workers,
                                                 const auto& runner) {
     Layer layer = unrotated;
     ImageList images(call.window, {index, index + 1});
@@ -124,7 +124,7 @@ Plan plan_images(const VarConvCall& call, const Context& context, const float* c
       layer.drop_width();
       images.drop_width();
     }
-    run_member(call, layer, images, index, workers, runner, packed ? *packed : nullptr);
+    run_member(call, layer, images, index, workers, runner, kernel.data());
   };
   Layer planned = unrotated;
   if (planned.could_drop_width(planned.typical_images())) planned.drop_width();
@@ -135,7 +135,7 @@ Plan plan_images(const VarConvCall& call, const Context& context, const float* c
 
 template <Direction kDirection>
 Plan plan_ragged(const Call& raw, const Context& context) {
-  return plan_images(VarConvCall(raw, kDirection, Types::kMixed), context, nullptr);
+  return plan_images(VarConvCall(raw, kDirection, Types::kMixed), context, {});
 }
 
 const RegisterOp kTargets[] = {
@@ -149,18 +149,18 @@ const RegisterOp kTargets[] = {
 
 }  // namespace
 
-Plan plan_packed(const Call& raw, const Context& context, bool ragged, const float* const* packed) {
+Plan plan_packed(const Call& raw, const Context& context, bool ragged, Prepacking kernel) {
   if (ragged)
-    return plan_images(VarConvCall(raw, Direction::kForward, Types::kMixed), context, packed);
+    return plan_images(VarConvCall(raw, Direction::kForward, Types::kMixed), context, kernel);
   const ConvCall call(raw, Direction::kForward, false, Types::kMixed);
   if (call.result().shape.elements() == 0) return {"direct", [] {}};
   Layer layer = Layer::of(call, context);
-  layer.packed = packed != nullptr;
-  return plan_members<float>(layer, 1, context,
-                             [=](int64_t, const Workers& workers, const auto& runner) {
-                               run_member(call, layer, layer.typical_images(), 0, workers, runner,
-                                          packed ? *packed : nullptr);
-                             });
+  layer.packed = kernel.packed != nullptr;
+  layer.in_panels = kernel.in_panels;
+  return plan_members<float>(
+      layer, 1, context, [=](int64_t, const Workers& workers, const auto& runner) {
+        run_member(call, layer, layer.typical_images(), 0, workers, runner, kernel.data());
+      });
 }
 
 }  // namespace jaxops::cpu

@@ -30,6 +30,7 @@ struct Layer {
   bool may_pad;  // a ragged layer with explicit padding, which its typical image may not show
   bool channels_first;  // of x and y; the kernel's layout is always the same
   bool packed;          // a forward pass with a prepacked kernel
+  bool in_panels;       // w lies as `direct` packs it, which Winograd can also transform
   bool paired;          // each of x's channels here is two of bfloat16, as in the packed kernel
   Machine machine;
 

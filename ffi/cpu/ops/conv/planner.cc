@@ -59,6 +59,7 @@ std::vector<int64_t> key_of(const Layer& layer, int64_t members, const Context& 
          layer.may_pad,
          layer.channels_first,
          layer.packed,
+         layer.in_panels,
          members,
          context.workers.count(),
          forced - std::begin(kKernelNames),
@@ -103,6 +104,7 @@ std::vector<std::pair<ConvAlgorithm<T>, Choice<T>>> rank(const Layer& layer, int
   for (const ConvAlgorithm<T>& algorithm : algorithms<T>()) {
     const bool only_own = context.forced_kernel == "own" || layer.packed;
     if (only_own && algorithm.name == std::string_view("onednn")) continue;
+    if (layer.in_panels && std::string_view(algorithm.name).substr(0, 8) != "winograd") continue;
     const auto estimate_for = [&](int64_t workers) {
       auto estimate = estimate_of(algorithm, layer, workers);
       const double bytes = sizeof(T) * (layer.values() + double(layer.kernel_size()));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <tuple>
 
 #include "ffi/cpu/gemm/gemm.h"
 #include "ffi/cpu/ops/conv/subconv.h"
@@ -18,7 +19,26 @@ struct KernelPart {
   Range sources, targets;
 };
 
-// One tap's weights in the unpacked kernel, as a matrix with a row for each input channel.
+// The kernel as `direct` packs it: a matrix for each group, with a row for each tap and source.
+template <typename T>
+PackedMatrices<T> direct_matrices(const Layer& layer, const T* data) {
+  return {data, layer.taps() * layer.group_sources(), layer.group_targets()};
+}
+
+// Where w holds a weight, and the pitch of its rows, which count taps and then input channels.
+template <typename T>
+std::pair<Stored<T>, int64_t> locate_weight(const ConvProblem<T>& problem, int64_t group,
+                                            int64_t row, int64_t output) {
+  const Layer& layer = problem.layer;
+  const int64_t width = layer.output_channels;
+  if (!layer.in_panels)
+    return {problem.w + (row * width + group * (width / layer.groups) + output), width};
+  const RightMatrix<T> panel = direct_matrices(layer, problem.w.wide()).part(group, row, output);
+  return {{panel.data + output % kPanel<T>, problem.w.storage()}, panel.depth_step};
+}
+
+// One tap's weights in w, as a matrix with a row for each input channel. If w is in panels, the
+// part must lie within one.
 template <typename T>
 struct TapMatrix {
   Stored<T> data;
@@ -26,13 +46,13 @@ struct TapMatrix {
   bool transposed;  // the rows are targets
 
   TapMatrix(const ConvProblem<T>& problem, const KernelPart& part, int64_t tap)
-      : pitch(problem.layer.output_channels), transposed(problem.layer.is_input_grad()) {
+      : transposed(problem.layer.is_input_grad()) {
     const Layer& layer = problem.layer;
     const Range inputs = transposed ? part.targets : part.sources;
     const Range outputs = transposed ? part.sources : part.targets;
     const int64_t row =
         part.subconv->kernel_tap(tap) * (layer.input_channels / layer.groups) + inputs.begin;
-    data = problem.w + row * pitch + part.group * (pitch / layer.groups) + outputs.begin;
+    std::tie(data, pitch) = locate_weight(problem, part.group, row, outputs.begin);
     rows = inputs.size();
     columns = outputs.size();
   }

@@ -71,21 +71,15 @@ struct DirectTiling {
   }
 };
 
-// A matrix for each group, with a row for each tap and source channel.
-template <typename T>
-PackedMatrices<T> packed_matrices(const Layer& layer, const T* data) {
-  return {data, layer.taps() * layer.group_sources(), layer.group_targets()};
-}
-
 template <typename T>
 int64_t packed_size(const Layer& layer) {
-  return checked_product(layer.groups, packed_matrices<T>(layer, nullptr).matrix_size());
+  return checked_product(layer.groups, direct_matrices<T>(layer, nullptr).matrix_size());
 }
 
 template <typename T>
 void pack(const ConvProblem<T>& problem, T* to) {
   const Layer& layer = problem.layer;
-  const PackedMatrices<T> matrices = packed_matrices<T>(layer, to);
+  const PackedMatrices<T> matrices = direct_matrices<T>(layer, to);
   for (int64_t group = 0; group < layer.groups; ++group) {
     pack_panels(to + group * matrices.matrix_size(), matrices.part(group, 0, 0),
                 problem.w + group * matrices.columns, layer.output_channels, matrices.depth,
@@ -103,7 +97,7 @@ void run_subconv(const ConvProblem<T>& problem, const Subconv& subconv,
   const PatchChunks& chunks = tiling.chunks;
   const TargetBlocking<T>& blocking = tiling.blocking;
   const int64_t group_sources = layer.group_sources(), group_targets = layer.group_targets();
-  const PackedMatrices<T> packed = packed_matrices(layer, problem.packed);
+  const PackedMatrices<T> packed = direct_matrices(layer, problem.packed);
   const auto rows_of = [&](const PatchChunk& chunk) {
     return Range{0, chunk.depth()}.shifted(chunk.taps.begin * group_sources + chunk.channels.begin);
   };

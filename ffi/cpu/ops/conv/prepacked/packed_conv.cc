@@ -36,22 +36,24 @@ void finish_spare_rows(const Call& raw, const Workers& workers) {
   });
 }
 
-// The algorithm that the kernel was packed for, unless another is faster on the plain kernel.
+// The algorithm that the kernel was packed for, unless another is faster on the plain kernel, or
+// Winograd on the panels of `direct`.
 Plan plan_for_layout(const Call& call, Context context, bool ragged, const PackedKernel& kernel,
                      const float* const* reordered) {
   const PackedLayout layout(kernel);
   const bool is_forced = context.forced_kernel == kernel.algorithm;
   if (context.forced_kernel.empty() || context.forced_kernel == "onednn")
     context.forced_kernel = "own";
-  if (!layout.is_reordered()) return plan_packed(call, context, ragged, nullptr);
+  if (!layout.is_reordered()) return plan_packed(call, context, ragged, {});
   Context forcing = context;
   forcing.forced_kernel = kernel.algorithm;
-  Plan packed = plan_packed(call, forcing, ragged, reordered);
+  Plan packed = plan_packed(call, forcing, ragged, {reordered});
   require(packed.kernel == kernel.algorithm, "algorithm='", kernel.algorithm,
           "' cannot serve the call");
-  if (is_forced || !layout.has_plain()) return packed;
-  Plan plain = plan_packed(call, context, ragged, nullptr);
-  return plain.cycles < packed.cycles ? plain : packed;
+  const bool in_panels = kernel.algorithm == "direct";
+  if (is_forced || !(in_panels || layout.has_plain())) return packed;
+  Plan other = plan_packed(call, context, ragged, {nullptr, in_panels});
+  return other.cycles > 0 && other.cycles < packed.cycles ? other : packed;
 }
 
 template <bool kRagged>
@@ -63,7 +65,7 @@ Plan plan_convolution(const Call& raw, const Context& context) {
   call->operands[1] = {DataType::kFloat32, kernel.shape, nullptr};
   const auto reordered = std::make_shared<const float*>();
   if (context.describe_only && kernel.algorithm.empty())
-    return plan_packed(*call, context, kRagged, reordered.get());
+    return plan_packed(*call, context, kRagged, {reordered.get()});
 
   const PackedLayout layout(kernel);
   layout.expect(packed);
@@ -74,7 +76,7 @@ Plan plan_convolution(const Call& raw, const Context& context) {
   plan.run = [=, &raw, &packed, &context, run = std::move(plan.run)] {
     PackedLayout::check_header(packed);
     call->use_buffers_of(raw);
-    call->operands[1].data = layout.plain(packed);
+    call->operands[1].data = layout.has_plain() ? layout.plain(packed) : layout.reordered(packed);
     *reordered = layout.reordered(packed);
     run();
     if (fills) finish_spare_rows(*call, context.workers);

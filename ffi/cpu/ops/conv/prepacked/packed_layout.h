@@ -11,8 +11,7 @@ namespace jaxops::cpu {
 class PackedLayout {
  public:
   explicit PackedLayout(const PackedKernel& kernel)
-      : packing_(kernel.algorithm == "plain" ? Packing<float>{}
-                                             : algorithm_named(kernel.algorithm).packing),
+      : packing_(algorithm_named(kernel.algorithm).packing),
         plain_type_(kernel.keeps_plain && kernel.algorithm == "pairs" ? DataType::kBFloat16
                                                                       : DataType::kFloat32) {
     layer_.groups = kernel.groups;

@@ -4,6 +4,8 @@
 
 #include <atomic>
 
+#include "ffi/cpu/ops/conv/weight_packing.h"
+
 namespace jaxops::cpu {
 namespace {
 
@@ -54,13 +56,9 @@ bool kernel_needs_exact_results(const ConvProblem<float>& problem) {
   constexpr int64_t kRows = 8, kColumns = 16;
   constexpr int32_t kLowMantissaBits = (1 << 19) - 1;
   const Layer& layer = problem.layer;
-  const int64_t inputs = layer.input_channels / layer.groups, width = layer.output_channels;
-  const int64_t outputs = width / layer.groups;
+  const int64_t inputs = layer.input_channels / layer.groups;
+  const int64_t outputs = layer.output_channels / layer.groups;
   const int64_t rows = std::min(inputs, kRows), columns = std::min(outputs, kColumns);
-  int64_t starts[kRows];
-  for (int64_t i = 0; i < rows; ++i) {
-    starts[i] = i * inputs / rows * width + i * (outputs - columns) / rows;
-  }
   for (int64_t group = 0; group < layer.groups; ++group) {
     float least = INFINITY, largest = 0;
     Magnitudes low_bits{};
@@ -68,7 +66,13 @@ bool kernel_needs_exact_results(const ConvProblem<float>& problem) {
       Magnitudes magnitudes{};
       for (int64_t i = 0; i < rows; ++i) {
         float row[kColumns];
-        (problem.w + (tap * inputs * width + group * outputs + starts[i])).read(row, {columns});
+        // A run ends where a panel would.
+        for (int64_t j = 0, run; j < columns; j += run) {
+          const int64_t output = i * (outputs - columns) / rows + j;
+          run = std::min(columns - j, kPanel<float> - output % kPanel<float>);
+          locate_weight(problem, group, tap * inputs + i * inputs / rows, output)
+              .first.read(row + j, {run});
+        }
         for_vectors<float>(columns, [&](int64_t j, auto lanes) JAXOPS_LAMBDA {
           magnitudes = max_magnitude(magnitudes, load(row + j, lanes));
           low_bits |= bit_cast<Magnitudes>(load(row + j, lanes)) & kLowMantissaBits;

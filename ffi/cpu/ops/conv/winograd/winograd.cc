@@ -203,7 +203,7 @@ struct Winograd {
       // Whole vectors along the targets are read where they lie, and anything else from a copy.
       const bool in_place = !problem.layer.is_input_grad() && now.targets.size() % kWidth == 0 &&
                             !problem.w.converts();
-      const int64_t pitch = in_place ? problem.layer.output_channels : layout.depth_step;
+      const int64_t pitch = in_place ? TapMatrix<float>(problem, now, 0).pitch : layout.depth_step;
       const float* from[kTaps][kTaps] = {};  // null for a tap that the subkernel lacks
       for (int64_t i = 0, tap = 0; i < part.subconv->taps[1]; ++i) {
         for (int64_t j = 0; j < part.subconv->taps[2]; ++j, ++tap) {
@@ -375,7 +375,7 @@ struct Winograd {
         tiles.add_runs({not_negative(own.begin), std::min(own.end, kOutputs)}, runs);
       }
     };
-    run_direct_on_subset(problem.unpacked(), subconv,
+    run_direct_on_subset(problem.for_direct(), subconv,
                          {int64_t(chosen.size()) * kOutputs, find_runs}, workers);
   }
 
@@ -486,7 +486,7 @@ struct Winograd {
                                        : kernel_needs_exact_results(problem)) {
       const int64_t tiles = ceil_div(problem.images.output_pixels(), kSide * kSide);
       count_fallback_tiles(tiles, tiles);
-      return direct<float>().run(problem.unpacked(), workers);
+      return direct<float>().run(problem.for_direct(), workers);
     }
     if (problem.layer.is_kernel_grad()) return run_kernel_gradient(problem, workers);
     for_subconvs<float>(problem, workers, [&](const std::vector<Subconv>& subconvs) {
