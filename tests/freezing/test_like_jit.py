@@ -39,6 +39,12 @@ def test_static_arguments(options, rng):
         frozen(x, 1, [0])
 
 
+def test_ragged_vmap_keeps_them_static(rng):
+    x, frozen = normal(rng, 3, 4), jaxops.freeze(scaled, static_argnums=1)
+    found = jaxops.ragged.vmap(frozen, (0, None))(jaxops.LoDTensor.from_list([x]), 2)
+    assert_close(found[0], scaled(x, 2))
+
+
 def test_bad_options():
     for options, error, message in (
         ({"static_argnums": 3}, ValueError, "static_argnums=3, but f has 3"),

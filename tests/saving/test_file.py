@@ -92,6 +92,19 @@ def test_a_file_that_is_overwritten_in_place_is_noticed(path, layer, rng):
         loaded(x[:1])
 
 
+def test_a_stack_of_layers_is_read_once(path, rng, monkeypatch):
+    stack, x = draw(rng, 4, 32, 32), normal(rng, 9, 32)
+
+    def f(x):
+        return jax.lax.scan(lambda x, kernel: (jnp.tanh(x @ kernel), None), x, stack)[0]
+
+    loaded = reloaded(path, f, x)
+    monkeypatch.setattr(zipfile.ZipFile, "open", None)
+    found, calls = counted(loaded, x)
+    assert_close(found, f(x))
+    assert calls["packed_conv"] == 4
+
+
 def test_damaged_and_foreign_files(path, layer):
     jaxops.save(path, jaxops.freeze(layer), spec("b, 64"))
     whole = path.read_bytes()

@@ -7,6 +7,7 @@ kernels without folding them again.
 import abc
 import contextlib
 import hashlib
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
@@ -24,7 +25,7 @@ _Made = TypeVar("_Made")
 
 
 class UnreadableWeight(OSError):
-    pass
+    """No pass can do without it, so it is never caught."""
 
 
 class LazyWeight(abc.ABC):
@@ -45,9 +46,8 @@ def bytes_of(array: np.ndarray) -> np.ndarray:
 
 def _digest(weight: Any) -> Hashable:
     array = np.asarray(weight)
-    if (
-        array.T.flags.c_contiguous and not array.flags.c_contiguous
-    ):  # as PyTorch's kernels often are
+    # A transposed view, as of PyTorch's kernels, is read where it lies.
+    if array.flags.f_contiguous and not array.flags.c_contiguous:
         return "transposed", _digest(array.T)
     return array.shape, array.dtype, hashlib.sha256(bytes_of(array).data).digest()
 
@@ -115,10 +115,10 @@ class Store:
         return self._made[key]
 
     def release(self, function: Function, constant: Atom) -> None:
-        """Drops the lazy weights that the constant is made of, once it is packed."""
+        """Drops the lazy weights that the constant is made of, but not a stack of other layers."""
         read = (atom for equation in function.needed_for(constant) for atom in equation.invars)
         for weight in map(function.weights.get, variables([constant, *read])):
-            if isinstance(weight, LazyWeight):
+            if isinstance(weight, LazyWeight) and math.prod(weight.shape) <= type_of(constant).size:
                 weight.release()
 
     def on_device(self, weight: Any) -> Any:

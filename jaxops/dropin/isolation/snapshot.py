@@ -75,7 +75,7 @@ class Snapshot(Opaque):
         """Its records go by address, so they are made anew, from a copy of the model as it was."""
         changed = self._graph.changed(self._graph.contents.keys() - self._copied)
         memo = self._copies(self._copied | self._graph.leading_to(key for key, _ in changed), {})
-        return _restored, (memo.get(id(self._roots), self._roots),)
+        return _snapshot_of, (memo.get(id(self._roots), self._roots),)
 
     def _record(self, roots: tuple[Any, classes.Members]) -> None:
         self._roots, self._graph = roots, ObjectGraph(roots, self._excluded)
@@ -124,9 +124,7 @@ class Snapshot(Opaque):
     def detached(self, copy_array: Callable[[Any], Any]) -> "Snapshot":
         """A snapshot that refers to none of the model's own arrays or layers."""
         arrays = {key: copy_array(v) for key, v in self._graph.values.items() if is_array(v)}
-        detached = copy.copy(self)
-        detached._record(self._copies(self._copied, arrays).get(id(self._roots), self._roots))
-        return detached
+        return _snapshot_of(self._copies(self._copied, arrays).get(id(self._roots), self._roots))
 
     @contextlib.contextmanager
     def copy(self) -> Iterator["Copy"]:
@@ -148,7 +146,7 @@ class Snapshot(Opaque):
                     graph.contents[key] = now
 
 
-def _restored(roots: tuple[Any, classes.Members]) -> Snapshot:
+def _snapshot_of(roots: tuple[Any, classes.Members]) -> Snapshot:
     snapshot = Snapshot(None)
     snapshot._record(roots)
     return snapshot

@@ -137,7 +137,7 @@ class _Weight(LazyWeight):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if (array := self._held) is None:
             try:
-                array = self._read()
+                array = self._held = self._read()
             except _DAMAGE as error:
                 raise UnreadableWeight(
                     f"load: {self._archive.name!r} was overwritten after it was loaded ({error}); "

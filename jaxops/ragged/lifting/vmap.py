@@ -200,4 +200,7 @@ def vmap(
         by_axis = (checks.per_axis(OP, *promise, x.rank) for promise in promises.items())
         return _lift(call, BatchArguments(mapped, *by_axis), axis_name)
 
-    return freeze(lifted, precision=f.precision) if isinstance(f, Frozen) else lifted
+    if not isinstance(f, Frozen):
+        return lifted
+    numbers, names = f.statics
+    return freeze(lifted, precision=f.precision, static_argnums=numbers, static_argnames=names)
