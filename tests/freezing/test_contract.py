@@ -45,7 +45,8 @@ def test_shapes_share_packed_kernels_which_go_with_the_function(rng, x):
         gc.collect()
         return sum(array.nbytes for array in jax.live_arrays())
 
-    kernel, before = draw(rng, 1, 1, 16, 4096), held()
+    earlier = jax.live_arrays()  # kept alive, since JAX's caches may drop some meanwhile
+    kernel, before = draw(rng, 1, 1, 16, 4096), sum(array.nbytes for array in earlier)
     frozen = jaxops.freeze(lambda x: conv(x, kernel) * 2)
     for size in (12, 7, 5):
         frozen(np.asarray(x)[:, :size])

@@ -17,7 +17,6 @@ from jaxops._graph.atoms import equations_in
 from jaxops._graph.function import Function
 from jaxops._graph.tagging import tagged
 from jaxops._jax.core import (
-    DebugInfo,
     Jaxpr,
     Primitive,
     ShapedArray,
@@ -41,7 +40,7 @@ _SYMBOLIC_EXPORT = (
 
 
 class ModelTrace(NamedTuple):
-    """A function's equations, and the values of its constants, which may be in a file."""
+    """A function's equations, and the values of its first variables, which may be in a file."""
 
     jaxpr: Jaxpr
     weights: Sequence[Any]
@@ -55,18 +54,16 @@ class ModelTrace(NamedTuple):
         ]
         with tagged(True):
             closed = jax.make_jaxpr(f)(*types, *avals)
-        whole, count = closed.jaxpr, len(weights)
-        constants, inputs = [*whole.constvars, *whole.invars[:count]], whole.invars[count:]
-        names = DebugInfo("jaxops", "model", None, None)
-        jaxpr = Jaxpr(constants, inputs, whole.outvars, whole.eqns, whole.effects, names)
-        return ModelTrace(jaxpr, [*closed.consts, *weights])
+        return ModelTrace(closed.jaxpr, [*closed.consts, *weights])
 
     def arrays(self) -> list[Any]:
         """The weights, all in memory."""
         return [np.asarray(w) if isinstance(w, LazyWeight) else w for w in self.weights]
 
     def as_function(self) -> Function:
-        return Function.of(self.jaxpr, self.weights)
+        whole, count = Function.of(self.jaxpr), len(self.weights)
+        weights = dict(zip(whole.inputs[:count], self.weights, strict=True))
+        return Function(whole.inputs[count:], whole.equations, whole.results, weights)
 
     def as_callable(self) -> Callable[..., list[jax.Array]]:
         """It takes the weights, and then the inputs."""

@@ -183,9 +183,9 @@ _ON_INDICES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": lambda x, shape, _: x.reshape(shape),
     "concatenate": _on_list(np.concatenate),
 }
-# They follow from the stored ones, or say nothing of the values.
+# They follow from the stored ones, or ask for nothing that the replay does not give.
 _IMPLIED = (
-    *("update_jaxpr", "weak_type", "sharding"),
+    *("update_jaxpr", "weak_type", "sharding", "is_stable"),
     *("num_consts", "num_carry", "linear", "ft_in", "ft_out"),
 )
 
