@@ -18,8 +18,9 @@ PHOTOGRAPHS = *resnet18.PHOTOGRAPHS, "astronaut"
 CROPS, SIDE = 64, 224
 
 
-def _both(f: Callable[..., Any], inputs: Any) -> list[np.ndarray]:
-    return [np.asarray(jaxops.freeze(f, precision=p)(inputs)) for p in ("float32", "bfloat16")]
+def _both(f: Callable[..., Any], inputs: Any) -> tuple[np.ndarray, np.ndarray]:
+    wide, narrow = (jaxops.freeze(f, precision=p)(inputs) for p in ("float32", "bfloat16"))
+    return np.asarray(wide), np.asarray(narrow)
 
 
 def _line(

@@ -53,11 +53,8 @@ def save(
         "static_argnames": frozen.statics.names,
     }
     contents = archive.FileContents(manifest, writer.weights, writer.exports)
-    saved = SavedModel(contents)
-    trace_saved, constraints = (
-        functools.partial(saved.trace, structure),
-        signature.facts["constraints"],
-    )
+    trace_saved = functools.partial(SavedModel(contents).trace, structure)
+    constraints = signature.facts["constraints"]
     branches.BranchCheck(trace_model, trace_saved, kinds, symbols, constraints).run(questions)
     archive.write(path, contents)
 
@@ -73,9 +70,7 @@ def load(path: str | os.PathLike[str]) -> Frozen:
     contents = opened.contents()
     with opened.reading():
         manifest = contents.manifest
-        statics = StaticArguments(
-            *(tuple(manifest[n]) for n in ("static_argnums", "static_argnames"))
-        )
+        numbers, names = tuple(manifest["static_argnums"]), tuple(manifest["static_argnames"])
         precision = manifest["precision"]
         model = SavedModel(contents, opened)
-    return Frozen(model, precision, statics)
+    return Frozen(model, precision, StaticArguments(numbers, names))

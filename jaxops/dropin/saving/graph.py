@@ -89,10 +89,8 @@ class Writer:
         """An empty first argument has the symbols as its sizes, so that JAX can find them."""
 
         def run(_: jax.Array, *operands: jax.Array) -> list[jax.Array]:
-            with (
-                equation.ctx.manager,
-                untagged(),
-            ):  # XLA cannot resolve the sizes of some tagged ops
+            # XLA cannot resolve the sizes of some tagged ops.
+            with equation.ctx.manager, untagged():
                 return jax.tree.leaves(equation.primitive.bind(*operands, **equation.params))
 
         shapes = [((0, *self.symbols), np.dtype(bool))]
@@ -128,9 +126,9 @@ class Writer:
         def operand(atom: Atom) -> Any:
             if isinstance(atom, Literal):
                 return self._constant(atom, atom.val)
-            return (
-                numbers[atom] if atom in numbers else self._constant(atom, function.weights[atom])
-            )
+            if atom in numbers:
+                return numbers[atom]
+            return self._constant(atom, function.weights[atom])
 
         for equation in function.equations:
             name, parameters = self._step(equation)

@@ -67,9 +67,9 @@ def _slice_at(x: jax.Array, starts: Sequence[Any], sizes: Sequence[Any]) -> jax.
 def _dynamic_slice(x: jax.Array, *given: Any) -> jax.Array:
     *starts, sizes = given
     part = _slice_at(x, starts, sizes)
-    return (
-        lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False) if part is None else part
-    )
+    if part is not None:
+        return part
+    return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
 
 
 def _gather(x: jax.Array, indices: Any, numbers: Any, sizes: Any, *how: Any) -> jax.Array:
@@ -119,10 +119,8 @@ _PASSING = "copy", "device_put", "name", "sharding_constraint", "stop_gradient"
 OPERATIONS = {
     **dict.fromkeys(_PASSING, _IDENTITY),
     **_named("abs add ceil clamp cos div eq erf erfc exp exp2 expm1 floor ge gt is_finite le log"),
-    **_named(
-        "log1p logistic lt max min mul ne neg pow rem rsqrt select_n sign sin sqrt square sub"
-    ),
-    **_named("tanh shift_left shift_right_arithmetic shift_right_logical"),
+    **_named("log1p logistic lt max min mul ne neg pow rem rsqrt select_n sign sin sqrt square"),
+    **_named("sub tanh shift_left shift_right_arithmetic shift_right_logical"),
     **{name: Replay(getattr(lax, f"bitwise_{name}")) for name in ("and", "not", "or", "xor")},
     "add_any": Replay(lax.add),
     **_named("integer_pow", "y"),
@@ -201,9 +199,7 @@ def as_index(name: str, operands: Sequence[Any], parameters: Sequence[Any]) -> A
     are_integers = all(is_known(x) and x.dtype.kind in "ib" for x in operands)
     if name not in _ON_INDICES or not are_integers:
         return None
-    if name == "broadcast_in_dim" and (
-        operands[0].ndim or len(parameters[0]) != 1 or parameters[0][0] != 1
-    ):
+    if name == "broadcast_in_dim" and (operands[0].ndim or parameters[0] != (1,)):
         return None
     if name == "convert_element_type" and parameters[0].kind != "i":
         return None
