@@ -59,9 +59,8 @@ class _TypicalLayer(NamedTuple):
         )
         params = {"geometry": self.geometry, "packing": self.packing, "epilogue": Epilogue()}
         results: Any = call.results(x, **params)
-        return planning.plan(call, "cpu", [x, x], results, params | {"fills_spare_rows": False})[
-            "kernel"
-        ]
+        params["fills_spare_rows"] = False
+        return planning.plan(call, "cpu", [x, x], results, params)["kernel"]
 
     def packed_for(self, algorithm: str, keeps_plain: bool = False) -> Packing:
         return dataclasses.replace(self.packing, algorithm=algorithm, keeps_plain=keeps_plain)
@@ -79,10 +78,8 @@ def _size(packing: Packing) -> int:
     """In float32 values, or 0 if the algorithm cannot serve such a kernel."""
     kernel = [jax.ShapeDtypeStruct((1, *packing.shape), np.float32)]
     params = {"packing": packing, "size": 0}
-    return (
-        planning.plan(DECLARATIONS[pack_kernel_p], "cpu", kernel, kernel, params)["workspace_bytes"]
-        // 4
-    )
+    plan = planning.plan(DECLARATIONS[pack_kernel_p], "cpu", kernel, kernel, params)
+    return plan["workspace_bytes"] // 4
 
 
 def _choose(layer: _TypicalLayer) -> Packing:
@@ -90,7 +87,8 @@ def _choose(layer: _TypicalLayer) -> Packing:
     if fastest not in _WINOGRADS:
         return layer.packed_for(fastest)
     has_pairs = layer.has_pairs()
-    for algorithm in _WINOGRADS[_WINOGRADS.index(fastest) :][: 1 if has_pairs else None]:
+    # Pairs beat the smaller tiles.
+    for algorithm in [fastest] if has_pairs else _WINOGRADS[_WINOGRADS.index(fastest) :]:
         size = _size(packing := layer.packed_for(algorithm))
         if 0 < size - math.prod(packing.shape) <= _LARGEST_TRANSFORMED:
             return packing
