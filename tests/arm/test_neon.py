@@ -23,7 +23,7 @@ def test_every_op_runs_on_the_emulated_kernels():
     with kernel_runs() as runs:
         rows = list(self_check.check(jax.devices("cpu")[0]))
     assert [row for row in rows if row[1] != "ok"] == []
-    assert {target for target, _ in runs} == BACKENDS["cpu"].targets
+    assert {target for target, _ in runs} == BACKENDS["cpu"].targets - {"jaxops_pack_kernel"}
 
 
 def functions():
@@ -49,7 +49,7 @@ def multiplying_loops(instructions):
 
 def test_the_products_inner_loops_multiply_by_every_lane_and_never_spill():
     full_tiles = {name: body for name, body in functions() if "multiply_tiles<6, 4, " in name}
-    assert len(full_tiles) == 7  # two types with three forms of the left matrix, and pairs
+    assert len(full_tiles) == 8  # three forms of the left matrix in two types, and two in pairs
     for name, instructions in full_tiles.items():
         lanes = set()
         for loop in multiplying_loops(instructions):

@@ -95,10 +95,10 @@ def test_onednn_convolves_bfloat16_where_it_can(name):
     with cpu_settings(kernel="onednn", workers=3), kernel_runs() as runs:
         found = jax.jit(case.step("native"))(*problem.arguments)
         compare(found, problem, largest(problem), "onednn")
-    served = [ran for target, ran in runs if "conv" in target]
-    if "onednn" not in served:
+    served = {target for target, ran in runs if "conv" in target and ran == "onednn"}
+    if not served:
         pytest.skip("oneDNN has no bfloat16 convolution for this CPU")
-    assert served == ["onednn"] * 3
+    assert served == {"jaxops_conv", "jaxops_conv_input_grad"}  # its kernel gradient can be wrong
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
