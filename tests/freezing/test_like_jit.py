@@ -74,6 +74,12 @@ def test_lower_and_warm_up(rng, monkeypatch):
         assert_close(frozen(given, 2, "z")["z"], expected)
 
 
+def test_warm_up_refuses_symbolic_sizes():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 4"), np.float32)
+    with pytest.raises(ValueError, match=r"symbolic shape \(batch, 4\).*each one that you expect"):
+        jaxops.freeze(jax.nn.relu).warm_up(shape)
+
+
 @pytest.mark.usefixtures("cpu_only")
 def test_it_pickles_for_another_process(rng, tmp_path):
     x, models = normal(rng, *libraries.SHAPE), []

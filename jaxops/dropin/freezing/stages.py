@@ -47,4 +47,10 @@ class Compiled(_WithWeights):
 
 class Lowered(_WithWeights):
     def compile(self, *args: Any, **kwargs: Any) -> Compiled:
+        for kind in inputs_among(self.kinds):
+            if any(map(jax.export.is_symbolic_dim, kind.shape)):
+                raise ValueError(
+                    f"freeze: an argument has the symbolic shape {kind.shape}, but each shape is "
+                    "compiled on its own; call warm_up or lower with each one that you expect."
+                )
         return Compiled(**vars(self) | {"stage": self.stage.compile(*args, **kwargs)})
