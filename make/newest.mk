@@ -8,6 +8,7 @@ NEWEST_PYTHON ?= $(or $(shell pyenv prefix 3.12 2>/dev/null | sed 's|$$|/bin/pyt
 # The others check the kernels' arithmetic and threads, which do not change with JAX.
 NEWEST_TESTS ?= tests/transforms tests/dropin tests/whole_model tests/flax_modules tests/shipped \
   tests/test_docs.py tests/robustness/test_memory.py::test_freed_memory_is_kept \
+  tests/robustness/test_memory.py::test_freed_memory_is_kept_with_the_default_malloc \
   $(addprefix tests/core/test_,$(addsuffix .py,channels_first complex errors lod lowering)) \
   $(addprefix tests/layers/test_,$(addsuffix .py,batch_norm batch_norm_modules batches ragged_layers)) \
   $(addprefix tests/lifting/test_,calls.py layers.py sequences.py) $(addprefix tests/freezing/test_,contract.py libraries.py like_jit.py) tests/saving

@@ -51,10 +51,14 @@ def ready_input():
     return jax.block_until_ready(jnp.asarray(np.random.default_rng(0).normal(size=ROW), "float32"))
 
 
-def check_kept(x):
+def settles(x, tries):
     """The block moves now and then, until malloc has a gap that fits it."""
     quiet = LARGE / 8  # fresh huge pages would take LARGE
-    assert any(all(faults(step, x, LARGE) < quiet for _ in range(5)) for _ in range(500))
+    return any(all(faults(step, x, LARGE) < quiet for _ in range(5)) for _ in range(tries))
+
+
+def check_kept(x):
+    assert settles(x, 100)
     check_step(x, LARGE)
 
 
@@ -167,6 +171,11 @@ def kept_before_start():
         check_a_data_set_is_given_back(x)
         check_a_forked_worker_keeps_nothing()
         check_nothing_deadlocks(x)
+
+
+def say_whether_kept():
+    jaxops.enable()
+    print(settles(ready_input(), 500))
 
 
 def under_another_allocator():

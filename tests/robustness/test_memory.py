@@ -14,14 +14,26 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="conce
 
 def run(name, **environment):
     environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": ROOT}
-    python("-m", "tests.robustness.memory_scenarios", name, **environment)
+    return python("-m", "tests.robustness.memory_scenarios", name, **environment)
 
 
-@pytest.mark.parametrize("name", ["kept_before_start", "kept_after_start"])
-def test_freed_memory_is_kept(name):
+@pytest.fixture
+def recent_glibc():
     if tuple(map(int, platform.libc_ver()[1].split(".")[:2])) < (2, 33):
         pytest.skip("needs glibc 2.33")
-    run(name)
+
+
+@pytest.mark.usefixtures("recent_glibc")
+@pytest.mark.parametrize("name", ["kept_before_start", "kept_after_start"])
+def test_freed_memory_is_kept(name):
+    """Without the cache of small chunks, which by chance can keep a block from being reused."""
+    run(name, GLIBC_TUNABLES="glibc.malloc.tcache_count=0")
+
+
+@pytest.mark.usefixtures("recent_glibc")
+def test_freed_memory_is_kept_with_the_default_malloc():
+    """In about one process of a hundred it is not; see docs/install.md."""
+    assert any(run("say_whether_kept").strip() == "True" for _ in range(3))
 
 
 def test_nothing_is_changed_under_an_allocator_that_would_not_keep_it():
